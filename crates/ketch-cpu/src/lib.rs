@@ -1,0 +1,1 @@
+//! Internal to Ketch: the reference meaning of each primitive, and the CPU target.

@@ -1,0 +1,216 @@
+// The kernel dialect on NVIDIA GPUs. Every device's prelude defines these same names, and kernels
+// use nothing else but the C math functions. A kernel is
+//
+//     KERNEL(threads, blocks_per_multiprocessor) void name(const Arguments args) { ... }
+//
+// where `Arguments` is a struct of its own whose fields are all eight bytes wide.
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned u32;
+typedef long long i64;
+typedef unsigned long long u64;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+#define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks)
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+constexpr int LANES = 32;
+
+// Position. Blocks are one-dimensional, and clusters run along z.
+
+DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE u32 block_x() { return blockIdx.x; }
+DEVICE u32 block_y() { return blockIdx.y; }
+DEVICE u32 block_z() { return blockIdx.z; }
+
+// The block's shared memory, aligned to 1024 bytes. The launch gives its size.
+DEVICE char* shared_memory() {
+    extern __shared__ __align__(1024) char ketch_shared[];
+    return ketch_shared;
+}
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Barriers and exchange. Every thread of the block, or every lane of the warp, takes part.
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE u32 shuffle_xor_bits(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE u32 shuffle_bits(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+
+// Returns what was there before, and stores `value` only if that was `expected`.
+DEVICE u32 compare_and_swap(u32* at, u32 expected, u32 value) { return atomicCAS(at, expected, value); }
+DEVICE u64 compare_and_swap(u64* at, u64 expected, u64 value) { return atomicCAS(at, expected, value); }
+
+// Early launch. Until it has waited, a kernel may read only constants and may write no global memory.
+// Every block must wait, or the order of kernels stops being transitive.
+
+DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Asks for the line that holds `global` to be brought into L2.
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Numbers. Narrowing rounds to nearest even.
+
+DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
+DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
+DEVICE float widen(f16 value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+}
+DEVICE float widen(bf16 value) { return float_of((u32)value.bits << 16); }
+DEVICE f16 narrow_f16(float value) {
+    f16 narrow;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+    return narrow;
+}
+DEVICE bf16 narrow_bf16(float value) {
+    bf16 narrow;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+#else
+    const u32 bits = bits_of(value);
+    narrow.bits = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+    return narrow;
+}
+// Two values in one word, the first in the low half.
+DEVICE u32 narrow_pair_f16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return narrow_f16(low).bits | (u32)narrow_f16(high).bits << 16;
+#endif
+}
+DEVICE u32 narrow_pair_bf16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return narrow_bf16(low).bits | (u32)narrow_bf16(high).bits << 16;
+#endif
+}
+
+// One hardware instruction each, good to about two units in the last place.
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+DEVICE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// The greater or lesser value, or NaN if either is.
+DEVICE float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a > b || a != a ? a : b;
+#endif
+}
+DEVICE float min_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a < b || a != a ? a : b;
+#endif
+}
+
+// Asynchronous copies of 16 aligned bytes. A thread's copies have landed once it has committed them and
+// waited until at most PENDING newer groups remain. Other threads see them after a barrier.
+
+// Writes zeros, and does not read `global`, unless `real`.
+DEVICE void copy_async(void* shared, const void* global, bool real) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(real ? 16 : 0));
+#else
+    *(uint4*)shared = real ? *(const uint4*)global : uint4{};
+#endif
+}
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;");
+#endif
+}
+template <int PENDING> DEVICE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// Matrix instructions, from sm_75 on, with the fragment layouts of PTX's `ldmatrix` and `mma.m16n8k16`.
+
+#if __CUDA_ARCH__ >= 750
+// Four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+DEVICE void load_matrices(u32 (&to)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+DEVICE void load_matrices_transposed(u32 (&to)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// sums (16x8) += a (16x16) * b (16x8). The first argument only selects the element type.
+DEVICE void multiply_add(f16, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    UNROLL for (int half = 0; half < 2; half++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+#endif
+}
+#endif
+
+#if __CUDA_ARCH__ >= 800
+DEVICE void multiply_add(bf16, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#endif
+
+// Clusters, from sm_90 on. A block may store to another only while that one is known to be running.
+
+#if __CUDA_ARCH__ >= 900
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Stores two floats at the place that `shared` has in the shared memory of the cluster's block `rank`.
+DEVICE void store_in_cluster(void* shared, u32 rank, float first, float second) {
+    u32 remote;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(shared)), "r"(rank));
+    asm volatile("st.shared::cluster.v2.f32 [%0], {%1,%2};" ::"r"(remote), "f"(first), "f"(second) : "memory");
+}
+#endif

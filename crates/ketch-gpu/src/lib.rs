@@ -1,0 +1,3 @@
+//! Internal to Ketch: compiles a graph to GPU kernels and runs them.
+
+pub mod plan;

@@ -1,0 +1,163 @@
+//! A plan: the steps that compute a graph, and the memory that each one touches. It is plain data.
+
+use std::sync::Arc;
+
+use ketch_ir::{Dim, Origin, Tensor, TensorType};
+
+/// Every buffer starts at a multiple of this many bytes, the caller's too.
+pub const BUFFER_ALIGNMENT: usize = 16;
+
+/// Steps in an order in which they could run one after another.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// All the memory that steps name, indexed by [`BufferId`].
+    pub buffers: Vec<Buffer>,
+    /// The work.
+    pub steps: Vec<Step>,
+    /// The graph's inputs. One that no step reads need not be copied to the device.
+    pub inputs: Vec<Port>,
+    /// The graph's outputs, each with a buffer of its own.
+    pub outputs: Vec<Port>,
+    /// What a kernel means by storing `n + 1` in the status word is entry `n`.
+    pub faults: Vec<String>,
+}
+
+/// An input or output, stored densely in row-major order.
+#[derive(Clone, Debug)]
+pub struct Port {
+    /// Its name in the model.
+    pub name: String,
+    /// Its element type and shape.
+    pub ty: TensorType,
+    /// Where it lies.
+    pub buffer: BufferId,
+}
+
+/// A position in [`Plan::buffers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct BufferId(pub usize);
+
+/// A range of device memory whose address is not yet known.
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    /// A name for reports.
+    pub name: String,
+    /// Its size, which may be zero.
+    pub bytes: usize,
+    /// Who provides it.
+    pub kind: BufferKind,
+}
+
+/// Who provides a buffer, and how long it lives.
+#[derive(Clone, Debug)]
+pub enum BufferKind {
+    /// Filled by the caller before a run.
+    Input,
+    /// Read by the caller after a run.
+    Output,
+    /// Uploaded once, and shared by every run.
+    Constant(Tensor),
+    /// Part of the arena, live from the first step that touches it to the last.
+    Scratch,
+    /// One 32-bit word, zero until a kernel reports one of [`Plan::faults`]. Steps do not list it as an access.
+    Status,
+}
+
+/// One unit of work on a stream.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// A short description, such as `conv 3x3 64>128`.
+    pub name: String,
+    /// The model's nodes that it computes.
+    pub origins: Vec<Origin>,
+    /// What runs.
+    pub work: Work,
+    /// All the memory that it may read.
+    pub reads: Vec<Region>,
+    /// All the memory that it may write.
+    pub writes: Vec<Region>,
+    /// What it is expected to cost.
+    pub cost: Cost,
+}
+
+/// The size of a step's work, for scheduling and for profiles.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    /// Arithmetic operations, counting a multiply-add as two.
+    pub operations: f64,
+    /// The fewest bytes that it must move through device memory.
+    pub bytes: f64,
+    /// The cost model's estimate of its time.
+    pub microseconds: f64,
+}
+
+/// What a step runs.
+#[derive(Clone, Debug)]
+pub enum Work {
+    /// One of Ketch's own kernels.
+    Kernel(Launch),
+}
+
+/// A kernel's text. Steps with equal text share one compiled kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// The name of the entry function.
+    pub entry: String,
+    /// Everything but the device's prelude.
+    pub source: Arc<str>,
+}
+
+/// A kernel with its grid and arguments.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// What to run.
+    pub kernel: Kernel,
+    /// Blocks along x, y and z, none of them zero.
+    pub grid: [Dim; 3],
+    /// Threads in a block.
+    pub threads: usize,
+    /// Blocks in a cluster, along z. One means no cluster.
+    pub cluster: usize,
+    /// Shared memory for each block.
+    pub shared_bytes: usize,
+    /// The fields of the kernel's `Arguments`, eight bytes each.
+    pub arguments: Vec<Argument>,
+    /// Whether it may start before its predecessor ends, reading only constants until it waits.
+    pub early: bool,
+}
+
+/// One field of a kernel's `Arguments`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Argument {
+    /// The address `offset` bytes into a buffer.
+    Pointer {
+        /// The buffer.
+        buffer: BufferId,
+        /// Bytes from its start.
+        offset: usize,
+    },
+    /// A size, as a signed 64-bit integer.
+    Size(Dim),
+}
+
+/// Evenly spaced runs of bytes in a buffer, such as some channels of every pixel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Region {
+    /// The buffer.
+    pub buffer: BufferId,
+    /// Where the first run starts.
+    pub offset: usize,
+    /// Bytes in each run.
+    pub run_bytes: usize,
+    /// Bytes from the start of one run to the start of the next: at least `run_bytes`.
+    pub stride: usize,
+    /// The number of runs.
+    pub runs: usize,
+}
+
+impl Region {
+    /// One unbroken range.
+    pub fn contiguous(buffer: BufferId, offset: usize, bytes: usize) -> Self {
+        Self { buffer, offset, run_bytes: bytes, stride: bytes, runs: 1 }
+    }
+}

@@ -1,0 +1,167 @@
+//! Graphs of primitives.
+
+use std::sync::Arc;
+use std::{fmt, ops};
+
+use crate::verify::check_node;
+use crate::{DType, Op, Result, Scope, Shape, Tensor, TensorType};
+
+/// A node of a [`Graph`], and the tensor that it gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(u32);
+
+impl Value {
+    /// The node's position in its graph.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "%{}", self.0)
+    }
+}
+
+/// The model's node that a primitive came from, as users would know it: `Conv "stem/conv"`. It may be empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Origin(pub Arc<str>);
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// One primitive applied to earlier values.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    /// What it computes.
+    pub op: Op,
+    /// Its operands.
+    pub inputs: Vec<Value>,
+    /// The type of its result.
+    pub ty: TensorType,
+    /// Where it came from.
+    pub origin: Origin,
+}
+
+/// Nodes in an order in which they can run. It only grows, and checks each node; a pass builds a new graph.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    nodes: Vec<Node>,
+    inputs: Vec<(String, Value)>,
+    outputs: Vec<(String, Value)>,
+    scope: Scope,
+    origin: Origin,
+}
+
+impl Graph {
+    /// An empty graph over these free dimensions.
+    pub fn new(scope: Scope) -> Self {
+        Self { scope, ..Self::default() }
+    }
+
+    /// The free dimensions, and what has been assumed about them.
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    /// Sets the origin of the nodes added from now on.
+    pub fn set_origin(&mut self, origin: Origin) {
+        self.origin = origin;
+    }
+
+    /// Adds a node, if its operands, attributes and type fit together.
+    pub fn push(&mut self, op: Op, inputs: &[Value], ty: TensorType) -> Result<Value> {
+        let node = Node { op, inputs: inputs.to_vec(), ty, origin: self.origin.clone() };
+        check_node(self, self.nodes.len(), &node)?;
+        Ok(self.append(node))
+    }
+
+    fn append(&mut self, node: Node) -> Value {
+        self.nodes.push(node);
+        Value(self.nodes.len() as u32 - 1)
+    }
+
+    /// Adds a constant.
+    pub fn constant(&mut self, tensor: Tensor) -> Value {
+        self.append(Node { ty: tensor.ty(), op: Op::Constant(tensor), inputs: Vec::new(), origin: self.origin.clone() })
+    }
+
+    /// Adds the next input.
+    pub fn add_input(&mut self, name: &str, ty: TensorType) -> Result<Value> {
+        let value = self.push(Op::Input(self.inputs.len()), &[], ty)?;
+        self.inputs.push((name.to_owned(), value));
+        Ok(value)
+    }
+
+    /// Adds the next output. It may be any value, also an input, a constant or another output.
+    pub fn add_output(&mut self, name: &str, value: Value) {
+        self.outputs.push((name.to_owned(), value));
+    }
+
+    /// The inputs with their names, in order.
+    pub fn inputs(&self) -> &[(String, Value)] {
+        &self.inputs
+    }
+
+    /// The outputs with their names, in order.
+    pub fn outputs(&self) -> &[(String, Value)] {
+        &self.outputs
+    }
+
+    /// The number of nodes.
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Whether there are no nodes.
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    /// Every value, operands first.
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = Value> + ExactSizeIterator + Clone + use<> {
+        (0..self.nodes.len() as u32).map(Value)
+    }
+
+    /// A value's shape.
+    pub fn shape(&self, value: Value) -> &Shape {
+        &self[value].ty.shape
+    }
+
+    /// A value's element type.
+    pub fn dtype(&self, value: Value) -> DType {
+        self[value].ty.dtype
+    }
+
+    /// The tensor, if the value is a constant node.
+    pub fn as_constant(&self, value: Value) -> Option<&Tensor> {
+        match &self[value].op {
+            Op::Constant(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// For each value, by index, the nodes that read it: each once, in order.
+    pub fn users(&self) -> Vec<Vec<Value>> {
+        let mut users = vec![Vec::new(); self.len()];
+        for value in self.values() {
+            for input in &self[value].inputs {
+                if users[input.index()].last() != Some(&value) {
+                    users[input.index()].push(value);
+                }
+            }
+        }
+        users
+    }
+}
+
+impl ops::Index<Value> for Graph {
+    type Output = Node;
+
+    fn index(&self, value: Value) -> &Node {
+        &self.nodes[value.index()]
+    }
+}

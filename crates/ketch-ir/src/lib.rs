@@ -1,0 +1,26 @@
+//! Internal to Ketch: tensors, primitives and graphs. Use the `ketch` crate; this one changes freely.
+//!
+//! A [`Graph`] is a list of nodes in an order in which they can run. Each node applies one primitive
+//! ([`Op`]) to earlier nodes and gives one tensor. Values have no memory and no layout: targets choose those.
+
+#![forbid(unsafe_code)]
+
+mod build;
+mod dim;
+mod dtype;
+mod error;
+mod graph;
+mod op;
+mod polynomial;
+mod tensor;
+mod types;
+mod verify;
+
+pub use dim::{Dim, Guard, Scope};
+pub use dtype::DType;
+pub use error::{Error, Result};
+pub use graph::{Graph, Node, Origin, Value};
+pub use op::{Binary, Combine, Compare, Op, PadMode, Pool, Reduce, Source, Unary, Window};
+pub use tensor::{Element, Tensor};
+pub use types::{Shape, TensorType};
+pub use verify::verify;

@@ -1,0 +1,277 @@
+//! The primitives. Their meaning is stated here, and `ketch-cpu`'s reference executes it.
+//!
+//! A result's element type and shape are in its node, so an attribute never repeats them. Nothing broadcasts
+//! or converts implicitly unless its description says so. Arithmetic on 16-bit floats is done in float32, and
+//! a target need not round between primitives, except at a `Cast`.
+
+use crate::{Dim, Tensor};
+
+/// What a node computes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// The graph's input at this position.
+    Input(usize),
+    /// A tensor known when compiling.
+    Constant(Tensor),
+    /// The int64 vector 0, 1, 2 and so on.
+    Iota,
+    /// The live value of a dimension, as an int64 scalar.
+    Size(Dim),
+
+    /// A function of each element.
+    Unary(Unary),
+    /// A function of each pair of elements.
+    Binary(Binary),
+    /// A comparison of each pair of elements, giving booleans.
+    Compare(Compare),
+    /// `(condition, if_true, if_false)`, for each element.
+    Select,
+    /// Converts each element. Floats round to nearest even; a float becomes an integer by truncation, saturating
+    /// at 64 bits with NaN as zero, and then wraps as integers do; anything but zero is true.
+    Cast,
+    /// Reads each element's bits as another type of the same width. Neither is boolean.
+    Bitcast,
+
+    /// The same elements in the same row-major order.
+    Reshape,
+    /// Axis `i` of the result is axis `order[i]` of the operand.
+    Transpose(Vec<usize>),
+    /// Repeats axes of size one. The rank stays.
+    Broadcast,
+    /// Element `i` of an axis is the operand's element `start + i * step`.
+    Slice {
+        /// For each axis, the first position.
+        starts: Vec<Dim>,
+        /// For each axis, the distance between positions, which may be negative.
+        steps: Vec<i64>,
+    },
+    /// Element `i` of an axis is the operand's element `i - before`. Constant padding has a second, scalar operand.
+    Pad {
+        /// For each axis, the elements added in front. The rest of the growth is added behind.
+        before: Vec<Dim>,
+        /// What lies outside the operand.
+        mode: PadMode,
+    },
+    /// Joins the operands along this axis.
+    Concat(usize),
+    /// `(data, indices...)`: each result element is the element of `data` whose coordinates come from these
+    /// sources, one for each axis of `data`. Indices are int32 or int64, have the result's rank, and broadcast to its
+    /// shape. A negative index counts from the end; one out of range is an error when the graph runs.
+    Gather(Vec<Source>),
+    /// `(data, updates, indices...)`: `data`, with each update combined into the element that a `Gather` with the
+    /// updates' shape would read. Updates to one element are applied in any order.
+    Scatter(Vec<Source>, Combine),
+
+    /// Combines along the sorted axes, which keep size one.
+    Reduce(Reduce, Vec<usize>),
+    /// The int64 position of the extreme element along an axis, which keeps size one. NaN is the most extreme.
+    ArgReduce {
+        /// The axis to search.
+        axis: usize,
+        /// Whether to find the largest, not the smallest.
+        largest: bool,
+        /// Whether the last of equal elements wins, not the first.
+        last: bool,
+    },
+    /// The running result of a reduction other than the mean along an axis, each element included.
+    Scan(Reduce, usize),
+    /// The int64 positions that sort an axis, equal elements in their order, with NaN largest. The result may
+    /// be shorter along the axis, and then holds the first positions.
+    ArgSort {
+        /// The axis to sort.
+        axis: usize,
+        /// Whether the largest comes first.
+        descending: bool,
+    },
+    /// `exp(x) / sum(exp(x))` along an axis, without overflow.
+    Softmax {
+        /// The axis that sums to one.
+        axis: usize,
+        /// Whether to give the logarithm.
+        log: bool,
+    },
+    /// `d / sqrt(mean(d * d) + epsilon)` over the sorted axes, where `d` is `x - mean(x)` or just `x`.
+    Normalize {
+        /// The axes that the means run over.
+        axes: Vec<usize>,
+        /// Whether to subtract the mean.
+        center: bool,
+        /// The bits of a float32.
+        epsilon: u32,
+    },
+
+    /// `[batch..., m, k]` times `[batch..., k, n]`, or times one shared `[k, n]`. Operands of any integer types may
+    /// give int32, which wraps.
+    MatMul,
+    /// `(x [n, c, spatial...], weights [o, c / groups, window...])`, padded with zeros. Types are as for `MatMul`.
+    Conv {
+        /// Where each result element looks.
+        window: Window,
+        /// The number of independent groups of channels.
+        groups: usize,
+    },
+    /// `(x [n, c, spatial...], weights [c, o / groups, window...])`: element `i` of `x` adds to the result's
+    /// elements `i * stride + tap * dilation - before` that exist.
+    ConvTranspose {
+        /// Where each element of `x` lands.
+        window: Window,
+        /// The number of independent groups of channels.
+        groups: usize,
+    },
+    /// Combines the elements of `x [n, c, spatial...]` that each window covers. Padding takes no part.
+    Pool(Pool, Window),
+    /// `(q [b, h, m, d], k [b, g, n, d], v [b, g, n, e], bias [b, h, m, n]?)`: `softmax(scale * q kᵀ + bias) v`,
+    /// where head `i` uses key and value head `i / (h / g)`. A row whose scores are all minus infinity gives zeros.
+    Attention {
+        /// The bits of a float32.
+        scale: u32,
+    },
+}
+
+/// Functions of one element. Those from `Floor` on take only floats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the names are the usual mathematical ones")]
+pub enum Unary {
+    Neg,
+    Abs,
+    /// -1, 0 or 1; NaN stays.
+    Sign,
+    /// Logical for booleans, bitwise for integers.
+    Not,
+    Floor,
+    Ceil,
+    /// To the nearest integer, ties to even.
+    Round,
+    Sqrt,
+    Exp,
+    Expm1,
+    Log,
+    Log1p,
+    Sin,
+    Cos,
+    Tan,
+    Asin,
+    Acos,
+    Atan,
+    Sinh,
+    Cosh,
+    Tanh,
+    Asinh,
+    Acosh,
+    Atanh,
+    Erf,
+    Sigmoid,
+}
+
+/// Functions of two elements of one type. Integers wrap, and dividing one by zero gives zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the names are the usual mathematical ones")]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    /// Integers round towards zero.
+    Div,
+    /// The remainder with the dividend's sign.
+    Rem,
+    /// The remainder with the divisor's sign.
+    Mod,
+    /// An integer to a negative power is truncated: zero, unless the base is 1 or -1.
+    Pow,
+    /// NaN if either is.
+    Max,
+    /// NaN if either is.
+    Min,
+    And,
+    Or,
+    Xor,
+    /// Shifting by the width or more, or by a negative count, shifts everything out.
+    ShiftLeft,
+    /// Keeps the sign of signed types. Counts are as for `ShiftLeft`.
+    ShiftRight,
+}
+
+/// Comparisons. Each is false if either element is NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum Compare {
+    Equal,
+    Less,
+    LessOrEqual,
+}
+
+/// Ways to combine many elements. Over none, `Max` gives the type's lowest value (minus infinity for floats),
+/// `Min` its highest and `Mean` zero over zero. Booleans take only `Max` and `Min`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum Reduce {
+    Sum,
+    Mean,
+    Product,
+    Max,
+    Min,
+}
+
+/// Ways to combine a window, as for [`Reduce`]. An average is a sum times a factor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum Pool {
+    Sum,
+    Max,
+}
+
+/// How a scattered update meets the element already there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Combine {
+    /// The update takes its place.
+    Replace,
+    /// The two are combined by `Add`, `Mul`, `Max` or `Min`.
+    With(Binary),
+}
+
+/// What padding holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PadMode {
+    /// The second operand.
+    Constant,
+    /// The nearest element.
+    Edge,
+    /// The mirror image, without repeating the edge, as often as needed.
+    Reflect,
+    /// The operand again, as often as needed.
+    Wrap,
+}
+
+/// Where a gather or scatter finds one coordinate of its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    /// The coordinate on this axis of the gather's result, or of the scatter's updates.
+    Axis(usize),
+    /// The element of this index operand, counted among the indices.
+    Index(usize),
+}
+
+/// A sliding window. On each spatial axis, result `i` covers the positions `i * stride + tap * dilation - before`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// The number of taps.
+    pub size: Vec<usize>,
+    /// The distance between windows.
+    pub strides: Vec<usize>,
+    /// The distance between taps.
+    pub dilations: Vec<usize>,
+    /// The padding in front. The result's shape implies the padding behind.
+    pub before: Vec<Dim>,
+}
+
+impl Op {
+    /// Whether each result element depends only on the operands' elements at the same position.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Compare(_) | Self::Select | Self::Cast | Self::Bitcast)
+    }
+
+    /// Whether the result is the one operand's elements, rearranged.
+    pub fn is_view(&self) -> bool {
+        matches!(self, Self::Reshape | Self::Transpose(_) | Self::Broadcast | Self::Slice { .. })
+    }
+}

@@ -1,0 +1,156 @@
+//! Integer expressions over a model's free dimensions, in a form where equal sums and products look equal.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+/// A factor that is not itself a sum or a product.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Atom {
+    Symbol(Arc<str>),
+    FloorDiv(Polynomial, Polynomial),
+    Min(Polynomial, Polynomial),
+    Max(Polynomial, Polynomial),
+}
+
+/// Maps each sorted product of atoms to its coefficient, which is never zero.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Polynomial(BTreeMap<Vec<Atom>, i64>);
+
+/// Rounds towards negative infinity. Dividing by zero gives zero.
+pub(crate) fn floor_div(a: i64, b: i64) -> i64 {
+    let quotient = a.checked_div(b).unwrap_or(0);
+    quotient - i64::from(a.checked_rem(b).is_some_and(|rest| rest != 0 && (rest < 0) != (b < 0)))
+}
+
+impl Polynomial {
+    pub fn constant(value: i64) -> Self {
+        Self::default().with_term(Vec::new(), value)
+    }
+
+    pub fn atom(atom: Atom) -> Self {
+        Self::default().with_term(vec![atom], 1)
+    }
+
+    fn with_term(mut self, atoms: Vec<Atom>, coefficient: i64) -> Self {
+        let sum = self.0.remove(&atoms).unwrap_or(0).saturating_add(coefficient);
+        if sum != 0 {
+            self.0.insert(atoms, sum);
+        }
+        self
+    }
+
+    pub fn as_constant(&self) -> Option<i64> {
+        self.0.keys().all(Vec::is_empty).then(|| self.0.values().sum())
+    }
+
+    pub fn has_no_negative_term(&self) -> bool {
+        self.0.values().all(|&coefficient| coefficient > 0)
+    }
+
+    pub fn add_scaled(self, other: &Self, scale: i64) -> Self {
+        other.0.iter().fold(self, |sum, (atoms, c)| sum.with_term(atoms.clone(), c.saturating_mul(scale)))
+    }
+
+    pub fn mul(&self, other: &Self) -> Self {
+        let mut product = Self::default();
+        for (left, a) in &self.0 {
+            for (right, b) in &other.0 {
+                let mut atoms = [left.as_slice(), right].concat();
+                atoms.sort();
+                product = product.with_term(atoms, a.saturating_mul(*b));
+            }
+        }
+        product
+    }
+
+    /// The quotient, if long division leaves nothing over.
+    pub fn exact_div(&self, divisor: &Self) -> Option<Self> {
+        let (divisor_atoms, divisor_coefficient) = divisor.leading_term()?;
+        let (mut rest, mut quotient) = (self.clone(), Self::default());
+        while let Some((atoms, coefficient)) = rest.leading_term() {
+            let mut atoms = atoms.clone();
+            for atom in divisor_atoms {
+                atoms.remove(atoms.iter().position(|other| other == atom)?);
+            }
+            if coefficient.checked_rem(divisor_coefficient)? != 0 {
+                return None;
+            }
+            let term = Self::default().with_term(atoms, coefficient / divisor_coefficient);
+            rest = rest.add_scaled(&term.mul(divisor), -1);
+            quotient = quotient.add_scaled(&term, 1);
+        }
+        Some(quotient)
+    }
+
+    fn leading_term(&self) -> Option<(&Vec<Atom>, i64)> {
+        self.0.iter().max_by_key(|(atoms, _)| (atoms.len(), *atoms)).map(|(atoms, &c)| (atoms, c))
+    }
+
+    pub fn floor_div(&self, divisor: &Self) -> Self {
+        if let Some(quotient) = self.exact_div(divisor) {
+            return quotient;
+        }
+        let Some(by @ 1..) = divisor.as_constant() else {
+            return Self::atom(Atom::FloorDiv(self.clone(), divisor.clone()));
+        };
+        // (by * q + r) / by = q + r / by, so that (n - 1) / 2 + 1 and (n + 1) / 2 are one expression.
+        let (mut whole, mut rest) = (Self::default(), Self::default());
+        for (atoms, coefficient) in &self.0 {
+            whole = whole.with_term(atoms.clone(), coefficient.div_euclid(by));
+            rest = rest.with_term(atoms.clone(), coefficient.rem_euclid(by));
+        }
+        if rest.as_constant().is_some() {
+            return whole;
+        }
+        whole.with_term(vec![Atom::FloorDiv(rest, divisor.clone())], 1)
+    }
+
+    /// `None` if a symbol has no value.
+    pub fn evaluate(&self, symbol: &dyn Fn(&str) -> Option<i64>) -> Option<i64> {
+        self.0.iter().try_fold(0i64, |sum, (atoms, &coefficient)| {
+            let term = atoms.iter().try_fold(coefficient, |product, atom| {
+                Some(product.saturating_mul(match atom {
+                    Atom::Symbol(name) => symbol(name)?,
+                    Atom::FloorDiv(a, b) => floor_div(a.evaluate(symbol)?, b.evaluate(symbol)?),
+                    Atom::Min(a, b) => a.evaluate(symbol)?.min(b.evaluate(symbol)?),
+                    Atom::Max(a, b) => a.evaluate(symbol)?.max(b.evaluate(symbol)?),
+                }))
+            })?;
+            Some(sum.saturating_add(term))
+        })
+    }
+}
+
+impl fmt::Display for Atom {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Symbol(name) => f.write_str(name),
+            Self::FloorDiv(a, b) => write!(f, "div({a}, {b})"),
+            Self::Min(a, b) => write!(f, "min({a}, {b})"),
+            Self::Max(a, b) => write!(f, "max({a}, {b})"),
+        }
+    }
+}
+
+impl fmt::Display for Polynomial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return f.write_str("0");
+        }
+        for (position, (atoms, &coefficient)) in self.0.iter().rev().enumerate() {
+            f.write_str(if coefficient < 0 {
+                "-"
+            } else if position > 0 {
+                "+"
+            } else {
+                ""
+            })?;
+            let number =
+                (coefficient.unsigned_abs() != 1 || atoms.is_empty()).then(|| coefficient.unsigned_abs().to_string());
+            let factors: Vec<_> = number.into_iter().chain(atoms.iter().map(Atom::to_string)).collect();
+            f.write_str(&factors.join("*"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,238 @@
+//! The typing rule of each primitive. Targets rely on these rules and check nothing again.
+
+use crate::error::ensure;
+use crate::tensor::byte_count;
+use crate::{
+    Binary, Combine, DType, Dim, Error, Graph, Node, Op, PadMode, Reduce, Result, Source, TensorType, Unary, Window,
+};
+
+/// Checks a whole graph, and names the first node at fault.
+pub fn verify(graph: &Graph) -> Result<()> {
+    for value in graph.values() {
+        let node = &graph[value];
+        check_node(graph, value.index(), node)
+            .map_err(|error| Error::Invalid(format!("{value}, from {}: {error}", node.origin)))?;
+        if let Op::Input(position) = node.op {
+            ensure!(
+                graph.inputs().get(position).is_some_and(|input| input.1 == value),
+                "{value} is not input {position}"
+            );
+        }
+    }
+    for (name, value) in graph.outputs() {
+        ensure!(value.index() < graph.len(), "output {name:?} is {value}, which does not exist");
+    }
+    Ok(())
+}
+
+pub(crate) fn check_node(graph: &Graph, position: usize, node: &Node) -> Result<()> {
+    ensure!(node.inputs.iter().all(|input| input.index() < position), "an operand is not defined before its use");
+    let result = &node.ty;
+    ensure!(result.shape.iter().all(|dim| !dim.less_than(0)), "the shape {} has a negative size", result.shape);
+    if byte_count(DType::F64, &result.shape.hints()).is_none() {
+        return Err(Error::TooLarge(format!("a tensor of {result} is too large to address")));
+    }
+    let operands: Vec<_> = node.inputs.iter().map(|&input| &graph[input].ty).collect();
+    if fits(&node.op, &operands, result) {
+        return Ok(());
+    }
+    let operands: Vec<_> = operands.iter().map(ToString::to_string).collect();
+    Err(Error::Invalid(format!("{:?} cannot take ({}) and give {result}", node.op, operands.join(", "))))
+}
+
+fn fits(op: &Op, operands: &[&TensorType], result: &TensorType) -> bool {
+    let (dtype, shape, rank) = (result.dtype, &result.shape, result.shape.len());
+    let same = |x: &TensorType| x.dtype == dtype && x.shape.equals(shape);
+    let same_rank = |x: &TensorType| x.dtype == dtype && x.shape.len() == rank;
+    let is_positions = |x: &TensorType, axis: usize| {
+        dtype == DType::I64 && x.shape.len() == rank && axis < rank && x.shape.with(axis, &shape[axis]).equals(shape)
+    };
+    match (op, operands) {
+        (Op::Input(_), []) => true,
+        (Op::Constant(tensor), []) => tensor.ty() == *result,
+        (Op::Iota, []) => dtype == DType::I64 && rank == 1,
+        (Op::Size(_), []) => dtype == DType::I64 && rank == 0,
+
+        (Op::Unary(unary), [x]) => same(x) && unary_takes(*unary, dtype),
+        (Op::Binary(binary), [a, b]) => same(a) && same(b) && binary_takes(*binary, dtype),
+        (Op::Compare(_), [a, b]) => {
+            dtype == DType::Bool && a.dtype == b.dtype && a.shape.equals(shape) && b.shape.equals(shape)
+        }
+        (Op::Select, [condition, a, b]) => {
+            condition.dtype == DType::Bool && condition.shape.equals(shape) && same(a) && same(b)
+        }
+        (Op::Cast, [x]) => x.shape.equals(shape),
+        (Op::Bitcast, [x]) => {
+            x.shape.equals(shape) && x.dtype.bytes() == dtype.bytes() && ![x.dtype, dtype].contains(&DType::Bool)
+        }
+
+        (Op::Reshape, [x]) => x.dtype == dtype && x.shape.count().equals(shape.count()),
+        (Op::Transpose(order), [x]) => {
+            same_rank(x)
+                && order.len() == rank
+                && (0..rank).all(|axis| order.contains(&axis))
+                && order.iter().zip(shape.iter()).all(|(&axis, size)| x.shape[axis].equals(size))
+        }
+        (Op::Broadcast, [x]) => x.dtype == dtype && broadcasts(x, result),
+        (Op::Slice { starts, steps }, [x]) => {
+            same_rank(x)
+                && starts.len() == rank
+                && steps.len() == rank
+                && (0..rank).all(|axis| slice_fits(&starts[axis], steps[axis], &shape[axis], &x.shape[axis]))
+        }
+        (Op::Pad { before, mode }, [x, fill @ ..]) => {
+            let filled = match mode {
+                PadMode::Constant => matches!(fill, [fill] if fill.dtype == dtype && fill.shape.is_empty()),
+                _ => fill.is_empty() && (!x.shape.count().equals(0) || shape.count().equals(0)),
+            };
+            let grows =
+                |axis: usize| !before[axis].less_than(0) && !shape[axis].less_than(&before[axis] + &x.shape[axis]);
+            filled && same_rank(x) && before.len() == rank && (0..rank).all(grows)
+        }
+        (&Op::Concat(axis), [_, ..]) => {
+            axis < rank
+                && operands.iter().all(|x| same_rank(x) && x.shape.with(axis, &shape[axis]).equals(shape))
+                && operands.iter().map(|x| &x.shape[axis]).sum::<Dim>().equals(&shape[axis])
+        }
+        (Op::Gather(sources), [data, indices @ ..]) => addresses(sources, data, indices, result),
+        (Op::Scatter(sources, combine), [data, updates, indices @ ..]) => {
+            let combines = match combine {
+                Combine::Replace => true,
+                Combine::With(binary) => {
+                    matches!(binary, Binary::Add | Binary::Mul | Binary::Max | Binary::Min)
+                        && binary_takes(*binary, dtype)
+                }
+            };
+            combines && same(data) && addresses(sources, data, indices, updates)
+        }
+
+        (Op::Reduce(reduce, axes), [x]) => {
+            let kept = axes.iter().fold(x.shape.clone(), |kept, &axis| kept.with(axis, 1));
+            same_rank(x) && sorted_axes(axes, rank) && kept.equals(shape) && reduce_takes(*reduce, dtype)
+        }
+        (&Op::ArgReduce { axis, .. }, [x]) => is_positions(x, axis) && shape[axis] == 1 && !x.shape[axis].equals(0),
+        (&Op::Scan(reduce, axis), [x]) => {
+            same(x) && axis < rank && reduce != Reduce::Mean && reduce_takes(reduce, dtype)
+        }
+        (&Op::ArgSort { axis, .. }, [x]) => is_positions(x, axis) && !x.shape[axis].less_than(&shape[axis]),
+        (&Op::Softmax { axis, .. }, [x]) => same(x) && dtype.is_float() && axis < rank,
+        (Op::Normalize { axes, .. }, [x]) => same(x) && dtype.is_float() && sorted_axes(axes, rank),
+
+        (Op::MatMul, [a, b]) => multiplies(a, b, dtype) && matmul_fits(a, b, result),
+        (Op::Conv { window, groups }, [x, weights]) => {
+            convolves(window, *groups, x, weights, result) && channels_fit(weights, *groups, &shape[1], &x.shape[1])
+        }
+        (Op::ConvTranspose { window, groups }, [x, weights]) => {
+            convolves(window, *groups, x, weights, result) && channels_fit(weights, *groups, &x.shape[1], &shape[1])
+        }
+        (Op::Pool(_, window), [x]) => {
+            x.dtype == dtype && dtype != DType::Bool && slides(window, x, result) && x.shape[1].equals(&shape[1])
+        }
+        (Op::Attention { .. }, [q, k, v, bias @ ..]) => {
+            dtype.is_float()
+                && rank == 4
+                && operands.iter().all(|x| same_rank(x))
+                && attention_fits(q, k, v, bias, result)
+        }
+        _ => false,
+    }
+}
+
+fn unary_takes(unary: Unary, dtype: DType) -> bool {
+    match unary {
+        Unary::Neg | Unary::Abs | Unary::Sign => dtype != DType::Bool,
+        Unary::Not => !dtype.is_float(),
+        _ => dtype.is_float(),
+    }
+}
+
+fn binary_takes(binary: Binary, dtype: DType) -> bool {
+    match binary {
+        Binary::Max | Binary::Min => true,
+        Binary::And | Binary::Or | Binary::Xor => !dtype.is_float(),
+        Binary::ShiftLeft | Binary::ShiftRight => dtype.is_integer(),
+        _ => dtype != DType::Bool,
+    }
+}
+
+fn reduce_takes(reduce: Reduce, dtype: DType) -> bool {
+    dtype != DType::Bool || matches!(reduce, Reduce::Max | Reduce::Min)
+}
+
+fn sorted_axes(axes: &[usize], rank: usize) -> bool {
+    axes.is_sorted_by(|a, b| a < b) && axes.iter().all(|&axis| axis < rank)
+}
+
+fn broadcasts(x: &TensorType, to: &TensorType) -> bool {
+    x.shape.len() == to.shape.len()
+        && x.shape.iter().zip(to.shape.iter()).all(|(a, b)| *a == 1 || a.equals(b) || a.equals(1))
+}
+
+fn slice_fits(start: &Dim, step: i64, taken: &Dim, size: &Dim) -> bool {
+    let inside = |position: &Dim| !position.less_than(0) && position.less_than(size);
+    step != 0 && (taken.equals(0) || inside(start) && inside(&(start + (taken - 1) * step)))
+}
+
+/// Whether each element of `walked` names one element of `data`.
+fn addresses(sources: &[Source], data: &TensorType, indices: &[&TensorType], walked: &TensorType) -> bool {
+    let source_fits = |(source, size): (&Source, &Dim)| match *source {
+        Source::Axis(axis) => walked.shape.get(axis).is_some_and(|walked| !size.less_than(walked)),
+        Source::Index(position) => position < indices.len(),
+    };
+    data.dtype == walked.dtype
+        && sources.len() == data.shape.len()
+        && sources.iter().zip(data.shape.iter()).all(source_fits)
+        && indices.iter().all(|index| matches!(index.dtype, DType::I32 | DType::I64) && broadcasts(index, walked))
+}
+
+fn multiplies(a: &TensorType, b: &TensorType, result: DType) -> bool {
+    let widens = result == DType::I32 && a.dtype.is_integer() && b.dtype.is_integer();
+    widens || (a.dtype == result && b.dtype == result && result != DType::Bool)
+}
+
+fn matmul_fits(a: &TensorType, b: &TensorType, result: &TensorType) -> bool {
+    let ([a_batch @ .., _, a_k], [b_batch @ .., b_k, n]) = (a.shape.as_slice(), b.shape.as_slice()) else {
+        return false;
+    };
+    let same_batch = a_batch.len() == b_batch.len() && a_batch.iter().zip(b_batch).all(|(a, b)| a.equals(b));
+    (b_batch.is_empty() || same_batch) && a_k.equals(b_k) && a.shape.with(a.shape.len() - 1, n).equals(&result.shape)
+}
+
+fn slides(window: &Window, x: &TensorType, result: &TensorType) -> bool {
+    // Far above real use, and low enough that no position overflows.
+    const LIMIT: usize = 1 << 30;
+    let spatial = window.size.len();
+    let in_range =
+        |values: &Vec<usize>| values.len() == spatial && values.iter().all(|value| (1..LIMIT).contains(value));
+    [&window.size, &window.strides, &window.dilations].into_iter().all(in_range)
+        && window.before.len() == spatial
+        && window.before.iter().all(|before| before.hint().unsigned_abs() < LIMIT as u64)
+        && x.shape.len() == spatial + 2
+        && result.shape.len() == spatial + 2
+        && x.shape[0].equals(&result.shape[0])
+}
+
+fn convolves(window: &Window, groups: usize, x: &TensorType, weights: &TensorType, result: &TensorType) -> bool {
+    groups > 0
+        && multiplies(x, weights, result.dtype)
+        && slides(window, x, result)
+        && weights.shape.len() == x.shape.len()
+        && weights.shape[2..].iter().zip(&window.size).all(|(a, &b)| a.equals(b))
+}
+
+/// Weights hold `whole` channels on their first axis, and one group's share of `shared` on their second.
+fn channels_fit(weights: &TensorType, groups: usize, whole: &Dim, shared: &Dim) -> bool {
+    weights.shape[0].equals(whole) && whole.is_multiple_of(groups) && (&weights.shape[1] * groups).equals(shared)
+}
+
+fn attention_fits(q: &TensorType, k: &TensorType, v: &TensorType, bias: &[&TensorType], result: &TensorType) -> bool {
+    let (q, k, v) = (&q.shape, &k.shape, &v.shape);
+    k[0].equals(&q[0])
+        && !k[1].equals(0)
+        && q[1].is_multiple_of(&k[1])
+        && k[3].equals(&q[3])
+        && k.with(3, &v[3]).equals(v)
+        && q.with(3, &v[3]).equals(&result.shape)
+        && bias.len() <= 1
+        && bias.iter().all(|bias| q.with(3, &k[2]).equals(&bias.shape))
+}

@@ -1,0 +1,1 @@
+//! Internal to Ketch: reads ONNX files into graphs.

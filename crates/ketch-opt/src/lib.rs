@@ -1,0 +1,1 @@
+//! Internal to Ketch: graph rewrites that know no device.

@@ -1,0 +1,1 @@
+//! Compiles ONNX models for GPUs and runs them.
