@@ -1,0 +1,126 @@
+//! The plain meaning of each primitive: what every target is compared with, and what folds constants.
+//!
+//! Floats are computed in float64 and integers in 128 bits, and each primitive rounds or wraps once, at its end.
+
+#![forbid(unsafe_code)]
+
+mod elementwise;
+mod layout;
+mod movement;
+mod number;
+mod product;
+mod reduce;
+
+use ketch_ir::{Error, Graph, Node, Op, Result, Tensor, TensorType};
+
+use number::Number;
+
+/// Runs a graph for the present values of its dimensions.
+pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    check_inputs(graph, inputs)?;
+    let mut reads_left = vec![0usize; graph.len()];
+    graph.outputs().iter().for_each(|(_, value)| reads_left[value.index()] += 1);
+    for value in graph.values().rev() {
+        if reads_left[value.index()] > 0 {
+            graph[value].inputs.iter().for_each(|input| reads_left[input.index()] += 1);
+        }
+    }
+
+    let mut tensors: Vec<Option<Tensor>> = vec![None; graph.len()];
+    for value in graph.values() {
+        let node = &graph[value];
+        if reads_left[value.index()] == 0 {
+            continue;
+        }
+        let operands: Vec<_> = node.inputs.iter().flat_map(|input| &tensors[input.index()]).collect();
+        tensors[value.index()] = Some(match node.op {
+            Op::Input(position) => inputs[position].clone(),
+            _ => evaluate(&node.op, &operands, &node.ty).map_err(|error| blame(node, error))?,
+        });
+        for input in &node.inputs {
+            reads_left[input.index()] -= 1;
+            if reads_left[input.index()] == 0 {
+                tensors[input.index()] = None;
+            }
+        }
+    }
+    Ok(graph.outputs().iter().flat_map(|(_, value)| tensors[value.index()].clone()).collect())
+}
+
+/// Applies one primitive. The operands and `ty` must fit it, as those of a graph's node do.
+pub fn evaluate(op: &Op, inputs: &[&Tensor], ty: &TensorType) -> Result<Tensor> {
+    let shape = ty.shape.hints();
+    match op {
+        Op::Input(position) => return Err(Error::Invalid(format!("input {position} has no value"))),
+        Op::Constant(tensor) => return Ok(tensor.clone()),
+        Op::Size(dim) => return Ok(Tensor::scalar(dim.hint())),
+        Op::Reshape => return inputs[0].reshaped(&shape),
+        _ => {}
+    }
+    let mut result = Tensor::zeros(ty.dtype, &shape)?;
+    if result.is_empty() {
+        return Ok(result);
+    }
+    let out = &mut result;
+    match op {
+        Op::Iota => out.elements_mut::<i64>()?.iter_mut().zip(0..).for_each(|(element, i)| *element = i),
+        Op::Select => movement::select(inputs[0], inputs[1], inputs[2], out),
+        Op::Cast => elementwise::cast(inputs[0], out)?,
+        Op::Bitcast => out.bytes_mut().copy_from_slice(inputs[0].bytes()),
+        Op::Transpose(order) => movement::transpose(inputs[0], order, out),
+        Op::Broadcast => movement::broadcast(inputs[0], out),
+        Op::Slice { starts, steps } => movement::slice(inputs[0], starts, steps, out),
+        Op::Pad { before, mode } => movement::pad(inputs, before, *mode, out),
+        Op::Concat(axis) => movement::concat(inputs, *axis, out),
+        Op::Gather(sources) => movement::gather(sources, inputs[0], &inputs[1..], out)?,
+        _ if inputs[0].dtype().is_float() => compute::<f64>(op, inputs, out)?,
+        _ => compute::<i128>(op, inputs, out)?,
+    }
+    Ok(result)
+}
+
+/// The primitives that look at their elements' values.
+fn compute<N: Number>(op: &Op, inputs: &[&Tensor], out: &mut Tensor) -> Result<()> {
+    let x = inputs[0];
+    match op {
+        Op::Unary(unary) => elementwise::unary::<N>(*unary, x, out),
+        Op::Binary(binary) => elementwise::binary::<N>(*binary, x, inputs[1], out),
+        Op::Compare(compare) => elementwise::compare::<N>(*compare, x, inputs[1], out),
+        Op::Scatter(sources, combine) => movement::scatter::<N>(sources, *combine, inputs, out),
+        Op::Reduce(kind, axes) => reduce::reduce::<N>(*kind, axes, x, out),
+        Op::ArgReduce { axis, largest, last } => reduce::arg_reduce::<N>(*axis, *largest, *last, x, out),
+        Op::Scan(kind, axis) => reduce::scan::<N>(*kind, *axis, x, out),
+        Op::ArgSort { axis, descending } => reduce::arg_sort::<N>(*axis, *descending, x, out),
+        Op::Softmax { axis, log } => reduce::softmax(*axis, *log, x, out),
+        Op::Normalize { axes, center, epsilon } => reduce::normalize(axes, *center, f32::from_bits(*epsilon), x, out),
+        Op::Pool(pool, window) => reduce::pool::<N>(*pool, window, x, out),
+        Op::MatMul => product::matmul::<N>(x, inputs[1], out),
+        Op::Conv { window, groups } => product::conv::<N>(window, *groups, x, inputs[1], out),
+        Op::ConvTranspose { window, groups } => product::conv_transpose::<N>(window, *groups, x, inputs[1], out),
+        Op::Attention { scale } => product::attention(f32::from_bits(*scale), inputs, out),
+        _ => Err(Error::Invalid(format!("{op:?} does no arithmetic"))),
+    }
+}
+
+/// Checks that the tensors have the types and present shapes of the graph's inputs.
+pub(crate) fn check_inputs(graph: &Graph, inputs: &[Tensor]) -> Result<()> {
+    if inputs.len() != graph.inputs().len() {
+        return Err(Error::Invalid(format!("the graph takes {} inputs, not {}", graph.inputs().len(), inputs.len())));
+    }
+    for ((name, value), tensor) in graph.inputs().iter().zip(inputs) {
+        let (dtype, shape) = (graph.dtype(*value), graph.shape(*value).hints());
+        if tensor.dtype() != dtype || tensor.shape() != shape {
+            return Err(Error::Invalid(format!("input {name:?} is {}, not {dtype}{shape:?}", tensor.ty())));
+        }
+    }
+    Ok(())
+}
+
+/// Names the model's node at which an error arose.
+pub(crate) fn blame(node: &Node, error: Error) -> Error {
+    match error {
+        _ if node.origin.0.is_empty() => error,
+        Error::Invalid(message) => Error::Invalid(format!("{}: {message}", node.origin)),
+        Error::TooLarge(message) => Error::TooLarge(format!("{}: {message}", node.origin)),
+    }
+}

@@ -1,0 +1,121 @@
+//! Matrix products, and the primitives made of them.
+
+use ketch_ir::{Result, Tensor, Window};
+use rayon::prelude::*;
+
+use super::layout::taps;
+use super::number::{Number, zeros};
+use super::reduce::softmax_lane;
+
+/// Adds `a [m, k]` times `b [k, n]` to `sums [m, n]`.
+fn multiply<N: Number>(a: &[N], b: &[N], n: usize, sums: &mut [N]) {
+    // A few rows at a time, so that each row of `b` is fetched from memory once for all of them.
+    const ROWS: usize = 8;
+    let k = b.len() / n;
+    sums.par_chunks_mut(ROWS * n).enumerate().for_each(|(block, sums)| {
+        for (inner, b) in b.chunks(n).enumerate() {
+            for (row, sums) in sums.chunks_mut(n).enumerate() {
+                let a = a[(block * ROWS + row) * k + inner];
+                sums.iter_mut().zip(b).for_each(|(sum, &b)| *sum = sum.add_product(a, b));
+            }
+        }
+    });
+}
+
+/// Part `index` of `values`, which has `count` equal parts.
+fn part<N>(values: &[N], index: usize, count: usize) -> &[N] {
+    let length = values.len() / count;
+    &values[index * length..][..length]
+}
+
+pub(super) fn matmul<N: Number>(a: &Tensor, b: &Tensor, out: &mut Tensor) -> Result<()> {
+    let (batch, matrix) = b.shape().split_at(b.shape().len() - 2);
+    let (count, n) = (batch.iter().product(), matrix[1]);
+    let (a, b, mut sums) = (N::read(a)?, N::read(b)?, zeros(out.len())?);
+    for (index, sums) in sums.chunks_mut(out.len() / count).enumerate() {
+        multiply(part(&a, index, count), part(&b, index, count), n, sums);
+    }
+    N::write(&sums, out)
+}
+
+pub(super) fn conv<N: Number>(
+    window: &Window,
+    groups: usize,
+    x: &Tensor,
+    weights: &Tensor,
+    out: &mut Tensor,
+) -> Result<()> {
+    if x.is_empty() {
+        return Ok(());
+    }
+    let taps: Vec<_> = taps(window, &out.shape()[2..], &x.shape()[2..]).collect();
+    let (count, channels, positions) = (x.shape()[0] * groups, weights.shape()[1], taps[0].len());
+    let (x, weights, mut sums) = (N::read(x)?, N::read(weights)?, zeros(out.len())?);
+    // What each window covers, as the matrix [channels * taps, positions].
+    let mut patches = zeros::<N>((channels * taps.len()).saturating_mul(positions))?;
+    for (index, sums) in sums.chunks_mut(out.len() / count).enumerate() {
+        for (row, patch) in patches.chunks_mut(positions).enumerate() {
+            let plane = part(part(&x, index, count), row / taps.len(), channels);
+            for (value, offset) in patch.iter_mut().zip(&taps[row % taps.len()]) {
+                *value = offset.map_or(N::default(), |offset| plane[offset]);
+            }
+        }
+        multiply(part(&weights, index % groups, groups), &patches, positions, sums);
+    }
+    N::write(&sums, out)
+}
+
+pub(super) fn conv_transpose<N: Number>(
+    window: &Window,
+    groups: usize,
+    x: &Tensor,
+    weights: &Tensor,
+    out: &mut Tensor,
+) -> Result<()> {
+    if x.is_empty() {
+        return Ok(());
+    }
+    let taps: Vec<_> = taps(window, &x.shape()[2..], &out.shape()[2..]).collect();
+    let (images, channels, outputs) = (x.shape()[0], x.shape()[1], out.shape()[1]);
+    let (group_channels, group_outputs) = (channels / groups, outputs / groups);
+    let (x, weights, mut sums) = (N::read(x)?, N::read(weights)?, zeros::<N>(out.len())?);
+    sums.par_chunks_mut(out.len() / (images * outputs)).enumerate().for_each(|(index, sums)| {
+        let (image, group, output) = (index / outputs, index % outputs / group_outputs, index % group_outputs);
+        for channel in group * group_channels..(group + 1) * group_channels {
+            let plane = part(&x, image * channels + channel, images * channels);
+            let weights = part(&weights, channel * group_outputs + output, channels * group_outputs);
+            for (&weight, targets) in weights.iter().zip(&taps) {
+                for (&value, target) in plane.iter().zip(targets) {
+                    if let &Some(target) = target {
+                        sums[target] = sums[target].add_product(value, weight);
+                    }
+                }
+            }
+        }
+    });
+    N::write(&sums, out)
+}
+
+pub(super) fn attention(scale: f32, inputs: &[&Tensor], out: &mut Tensor) -> Result<()> {
+    let (q, k, v) = (inputs[0].shape(), inputs[1].shape(), inputs[2].shape());
+    let (queries, keys, width) = (q[2], k[2], v[3]);
+    let (rows, key_heads, sharing) = (q[0] * q[1] * queries, k[0] * k[1], q[1] / k[1]);
+    let (q, k, v) = (f64::read(inputs[0])?, f64::read(inputs[1])?, f64::read(inputs[2])?);
+    let bias = inputs.get(3).map(|bias| f64::read(bias)).transpose()?;
+    let mut sums = zeros::<f64>(out.len())?;
+    sums.par_chunks_mut(width).enumerate().for_each(|(row, sums)| {
+        let head = row / queries / sharing;
+        let (query, k, v) = (part(&q, row, rows), part(&k, head, key_heads), part(&v, head, key_heads));
+        let score = |key: usize| {
+            let product: f64 = query.iter().zip(part(k, key, keys)).map(|(q, k)| q * k).sum();
+            f64::from(scale) * product + bias.as_ref().map_or(0.0, |bias| bias[row * keys + key])
+        };
+        let scores: Vec<f64> = (0..keys).map(score).collect();
+        if scores.iter().any(|&score| score != f64::NEG_INFINITY) {
+            for (weight, values) in softmax_lane(&scores, false).into_iter().zip(v.chunks(width)) {
+                sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
+            }
+        }
+    });
+    f64::write(&sums, out)
+}
