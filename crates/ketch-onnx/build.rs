@@ -1,0 +1,9 @@
+//! Generates the protobuf messages, with no need for `protoc`.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=onnx.proto");
+    let messages = protox::compile(["onnx.proto"], ["."])?;
+    // Weights stay in the mapped file until they are copied into their tensors.
+    prost_build::Config::new().bytes([".onnx.TensorProto.raw_data"]).compile_fds(messages)?;
+    Ok(())
+}

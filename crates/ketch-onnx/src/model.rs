@@ -1,0 +1,158 @@
+//! A model as its file describes it, with the weights in memory.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use bytes::Bytes;
+use ketch_ir::{DType, Origin, Tensor};
+
+use crate::file::{self, ExternalFiles};
+use crate::{Result, decode, ops};
+
+/// An ONNX model. It does not depend on its files once it is open.
+pub struct Model {
+    pub(crate) body: Body,
+    pub(crate) inputs: Vec<Port>,
+    pub(crate) outputs: Vec<Port>,
+    pub(crate) opsets: Opsets,
+    pub(crate) functions: HashMap<Operator, Function>,
+    pub(crate) metadata: BTreeMap<String, String>,
+}
+
+/// An input or output as the file declares it.
+#[derive(Clone, Debug)]
+pub struct Port {
+    /// Its name.
+    pub name: String,
+    /// Its element type, or why it has none that Ketch knows.
+    pub dtype: Result<DType>,
+    /// Its shape, if even the rank is declared.
+    pub shape: Option<Vec<Extent>>,
+}
+
+/// The declared size of an axis.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// Always this.
+    Fixed(usize),
+    /// Any size. The name may be empty, and is only a hint: files give one name to axes that differ.
+    Free(String),
+}
+
+/// How often a model uses an operator.
+#[derive(Clone, Debug)]
+pub struct OperatorUse {
+    /// The operator, after its domain unless that is the default.
+    pub name: String,
+    /// The number of nodes, those in branches and functions too.
+    pub count: usize,
+    /// Whether Ketch has the operator.
+    pub supported: bool,
+    /// The first of those nodes.
+    pub first: Origin,
+}
+
+/// The version of each domain, with the default domain as the empty name.
+pub(crate) type Opsets = HashMap<String, i64>;
+
+/// The content of a graph, a branch or a function.
+pub(crate) struct Body {
+    pub(crate) inputs: Vec<String>,
+    pub(crate) outputs: Vec<String>,
+    /// A tensor of an unsupported type is an error only if it is used.
+    pub(crate) initializers: HashMap<String, Result<Tensor>>,
+    pub(crate) nodes: Vec<Node>,
+}
+
+pub(crate) struct Function {
+    pub(crate) body: Body,
+    pub(crate) opsets: Opsets,
+    pub(crate) defaults: Vec<(String, Attribute)>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Operator {
+    pub(crate) domain: String,
+    pub(crate) name: String,
+    pub(crate) overload: String,
+}
+
+pub(crate) struct Node {
+    pub(crate) operator: Operator,
+    pub(crate) origin: Origin,
+    /// An empty name stands for an optional input or output that is left out.
+    pub(crate) inputs: Vec<String>,
+    pub(crate) outputs: Vec<String>,
+    pub(crate) attributes: Vec<(String, Attribute)>,
+}
+
+pub(crate) enum Attribute {
+    Int(i64),
+    Float(f32),
+    Text(String),
+    Ints(Vec<i64>),
+    Floats(Vec<f32>),
+    Texts(Vec<String>),
+    Tensor(Result<Tensor>),
+    Graph(Body),
+    /// The attribute of this name on the node that calls the enclosing function.
+    Reference(String),
+    /// A sparse tensor, a type, or a list of such things.
+    Other,
+}
+
+impl Model {
+    /// Reads a file, and the external data beside it.
+    pub fn open(path: &Path) -> Result<Self> {
+        let bytes = file::map(path)?;
+        decode::model(bytes, &ExternalFiles::beside(Some(path))).map_err(|error| error.at(path.display()))
+    }
+
+    /// Reads a file's content, which cannot have external data.
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        decode::model(Bytes::from(bytes), &ExternalFiles::beside(None))
+    }
+
+    /// The inputs that a caller must give. Initializers that the file lists as inputs are not among them.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The outputs. Their declared shapes may be wrong, and importing ignores them.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// The file's free-form properties.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
+    /// The version of the default domain.
+    pub fn opset(&self) -> Option<i64> {
+        self.opsets.get("").copied()
+    }
+
+    /// Every operator that the model uses, in order of name.
+    pub fn operators(&self) -> Vec<OperatorUse> {
+        let mut uses = BTreeMap::new();
+        let mut uncalled: HashMap<_, _> = self.functions.iter().collect();
+        let mut bodies = vec![&self.body];
+        while let Some(body) = bodies.pop() {
+            for node in &body.nodes {
+                let Operator { domain, name, .. } = &node.operator;
+                let name = if domain.is_empty() { name.clone() } else { format!("{domain}.{name}") };
+                let supported = self.functions.contains_key(&node.operator) || ops::find(&node.operator).is_some();
+                let unused = OperatorUse { name: name.clone(), count: 0, supported, first: node.origin.clone() };
+                uses.entry(name).or_insert(unused).count += 1;
+                bodies.extend(uncalled.remove(&node.operator).map(|function| &function.body));
+                for (_, attribute) in &node.attributes {
+                    if let Attribute::Graph(branch) = attribute {
+                        bodies.push(branch);
+                    }
+                }
+            }
+        }
+        uses.into_values().collect()
+    }
+}

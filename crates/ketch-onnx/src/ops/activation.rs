@@ -1,0 +1,113 @@
+//! Activation functions, softmax and dropout.
+
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
+
+use ketch_ir::{DType, Op, Unary};
+
+use super::Rule::{self, Many, One};
+use crate::Result;
+use crate::builder::Term;
+use crate::call::Call;
+use crate::error::unsupported;
+
+pub(super) const RULES: &[(&str, Rule)] = &[
+    ("Celu", One(celu)),
+    ("Dropout", Many(dropout)),
+    ("Elu", One(|c| elu(c.input(0)?, c.float_or("alpha", 1.0)?))),
+    ("Gelu", One(|c| gelu(c.input(0)?, c.choice("approximate", &[("none", false), ("tanh", true)])?))),
+    ("HardSigmoid", One(|c| hard_sigmoid(c.input(0)?, c.float_or("alpha", 0.2)?, c.float_or("beta", 0.5)?))),
+    ("HardSwish", One(|c| c.input(0)?.mul(hard_sigmoid(c.input(0)?, 1.0 / 6.0, 0.5)?))),
+    ("Hardmax", One(|c| along_axis(c, hardmax))),
+    ("LeakyRelu", One(|c| leaky(c.input(0)?, c.input(0)?.like(c.float_or("alpha", 0.01)?)))),
+    ("LogSoftmax", One(|c| along_axis(c, |_, x, axis| x.apply(Op::Softmax { axis, log: true })))),
+    ("Mish", One(|c| c.input(0)?.mul(softplus(c.input(0)?)?.unary(Unary::Tanh)?))),
+    ("PRelu", One(|c| leaky(c.input(0)?, c.input(1)?))),
+    ("Relu", One(|c| c.input(0)?.max(0.0))),
+    ("Selu", One(|c| elu(c.input(0)?, c.float_or("alpha", 1.673_263_2)?)?.mul(c.float_or("gamma", 1.050_701)?))),
+    ("Shrink", One(shrink)),
+    ("Sigmoid", One(|c| c.input(0)?.unary(Unary::Sigmoid))),
+    ("Softmax", One(|c| along_axis(c, |_, x, axis| x.apply(Op::Softmax { axis, log: false })))),
+    ("Softplus", One(|c| softplus(c.input(0)?))),
+    ("Softsign", One(|c| softsign(c.input(0)?))),
+    ("Swish", One(|c| swish(c.input(0)?, c.float_or("alpha", 1.0)?))),
+    ("Tanh", One(|c| c.input(0)?.unary(Unary::Tanh))),
+    ("ThresholdedRelu", One(|c| c.input(0)?.greater(c.float_or("alpha", 1.0)?)?.select(c.input(0)?, 0.0))),
+    ("com.microsoft.BiasGelu", One(|c| gelu(c.input(0)?.add(c.input(1)?)?, false))),
+    ("com.microsoft.FastGelu", One(|c| gelu(c.input(0)?.add_optional(c.optional(1))?, true))),
+    ("com.microsoft.Gelu", One(|c| gelu(c.input(0)?, false))),
+    ("com.microsoft.QuickGelu", One(|c| swish(c.input(0)?, c.float_or("alpha", 1.702)?))),
+];
+
+pub(super) fn leaky<'a>(x: Term<'a>, slope: Term<'a>) -> Result<Term<'a>> {
+    x.less(0.0)?.select(x.mul(slope)?, x)
+}
+
+pub(super) fn elu(x: Term<'_>, alpha: f64) -> Result<Term<'_>> {
+    x.less(0.0)?.select(x.unary(Unary::Expm1)?.scaled(alpha)?, x)
+}
+
+fn celu<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (x, alpha) = (c.input(0)?, c.float_or("alpha", 1.0)?);
+    x.max(0.0)?.add(x.div(alpha)?.unary(Unary::Expm1)?.scaled(alpha)?.min(0.0)?)
+}
+
+/// In the order of steps that exporters write, so that one pattern finds both.
+pub(super) fn gelu(input: Term<'_>, by_tanh: bool) -> Result<Term<'_>> {
+    let x = input.widened()?;
+    let curve = if by_tanh {
+        x.add(x.mul(x)?.mul(x)?.mul(0.044715)?)?.mul(FRAC_2_PI.sqrt())?.unary(Unary::Tanh)?
+    } else {
+        x.div(SQRT_2)?.unary(Unary::Erf)?
+    };
+    x.mul(curve.add(1.0)?)?.mul(0.5)?.cast(input.dtype())
+}
+
+pub(super) fn hard_sigmoid(x: Term<'_>, alpha: f64, beta: f64) -> Result<Term<'_>> {
+    x.mul(alpha)?.add(beta)?.max(0.0)?.min(1.0)
+}
+
+/// `log(1 + exp(x))`, in a form that cannot overflow.
+pub(super) fn softplus(x: Term<'_>) -> Result<Term<'_>> {
+    x.max(0.0)?.add(x.unary(Unary::Abs)?.unary(Unary::Neg)?.unary(Unary::Exp)?.unary(Unary::Log1p)?)
+}
+
+pub(super) fn softsign(x: Term<'_>) -> Result<Term<'_>> {
+    x.div(x.unary(Unary::Abs)?.add(1.0)?)
+}
+
+pub(super) fn swish(x: Term<'_>, alpha: f64) -> Result<Term<'_>> {
+    x.mul(x.scaled(alpha)?.unary(Unary::Sigmoid)?)
+}
+
+fn shrink<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (input, bias, lambda) = (c.input(0)?, c.float_or("bias", 0.0)?, c.float_or("lambd", 0.5)?);
+    let x = if input.dtype().is_float() { input } else { input.cast(DType::F64)? };
+    let above = x.greater(lambda)?.select(x.sub(bias)?, 0.0)?;
+    x.less(-lambda)?.select(x.add(bias)?, above)?.cast(input.dtype())
+}
+
+/// Before opset 13, softmax and its kin take all the axes from `axis` on as one.
+fn along_axis<'a>(c: &Call<'a>, apply: fn(&Call<'a>, Term<'a>, usize) -> Result<Term<'a>>) -> Result<Term<'a>> {
+    let x = c.input(0)?;
+    let axis = x.axis(c.int_or("axis", if c.opset < 13 { 1 } else { -1 })?)?;
+    if c.opset >= 13 || axis + 1 == x.rank() {
+        return apply(c, x, axis);
+    }
+    apply(c, x.flatten(axis)?, 1)?.reshape_to(x.shape())
+}
+
+fn hardmax<'a>(c: &Call<'a>, x: Term<'a>, axis: usize) -> Result<Term<'a>> {
+    let op = Op::ArgReduce { axis, largest: true, last: false };
+    let best = c.builder.push(op, &[x], DType::I64, x.shape().with(axis, 1))?;
+    c.builder.iota(&x.dim(axis)?)?.along(axis, x.rank())?.equal(best)?.cast(x.dtype())
+}
+
+fn dropout<'a>(c: &Call<'a>) -> Result<Vec<Term<'a>>> {
+    let x = c.input(0)?;
+    let is_training = c.optional(2).map_or(Ok(0.0), Term::to_float)? != 0.0;
+    if is_training && c.optional(1).map_or(Ok(0.5), Term::to_float)? != 0.0 {
+        return Err(unsupported!("training mode"));
+    }
+    let kept = c.builder.scalar(if c.opset < 10 { x.dtype() } else { DType::Bool }, 1.0);
+    Ok(vec![x, kept.broadcast(&x.shape())?])
+}

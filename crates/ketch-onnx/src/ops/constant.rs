@@ -1,0 +1,72 @@
+//! Operators that make a tensor from no data.
+
+use ketch_ir::{Compare, DType, Dim, Shape, Tensor};
+
+use super::Rule::{self, One};
+use crate::Result;
+use crate::builder::Term;
+use crate::call::Call;
+use crate::error::{ensure, unsupported};
+
+pub(super) const RULES: &[(&str, Rule)] = &[
+    ("Constant", One(constant)),
+    ("ConstantOfShape", One(constant_of_shape)),
+    ("EyeLike", One(eye_like)),
+    ("Range", One(range)),
+    ("Trilu", One(trilu)),
+];
+
+fn constant<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let tensor = if let Some(tensor) = c.tensor("value")? {
+        tensor
+    } else if let Some(value) = c.int("value_int")? {
+        Tensor::scalar(value)
+    } else if let Some(value) = c.float("value_float")? {
+        Tensor::scalar(value as f32)
+    } else if let Some(values) = c.ints("value_ints")? {
+        Tensor::new(&[values.len()], values)?
+    } else if let Some(values) = c.floats("value_floats")? {
+        Tensor::new(&[values.len()], values)?
+    } else {
+        return Err(unsupported!("a constant that is no dense tensor of numbers"));
+    };
+    Ok(c.builder.constant(tensor))
+}
+
+fn constant_of_shape<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let value = c.tensor("value")?.unwrap_or(Tensor::scalar(0f32));
+    c.builder.constant(value.reshaped(&[])?).broadcast(&Shape(c.input(0)?.to_dims()?))
+}
+
+/// For each element of a matrix, how far above the main diagonal it lies.
+fn diagonals<'a>(c: &Call<'a>, rows: &Dim, columns: &Dim) -> Result<Term<'a>> {
+    c.builder.iota(columns)?.sub(c.builder.iota(rows)?.unsqueeze(1)?)
+}
+
+fn eye_like<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let x = c.input(0)?;
+    let [rows, columns] = x.dims()?;
+    diagonals(c, &rows, &columns)?.equal(c.int_or("k", 0)? as f64)?.cast(c.dtype("dtype")?.unwrap_or(x.dtype()))
+}
+
+fn trilu<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let x = c.input(0)?;
+    let diagonal = diagonals(c, &x.dim(x.axis(-2)?)?, &x.dim(x.axis(-1)?)?)?;
+    let edge = c.optional(1).unwrap_or(diagonal.like(0.0)).to_scalar()?;
+    let (low, high) = if c.flag("upper", true)? { (edge, diagonal) } else { (diagonal, edge) };
+    low.compare(Compare::LessOrEqual, high.into())?.select(x, 0.0)
+}
+
+fn range<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (start, limit, delta) = (c.input(0)?.to_scalar()?, c.input(1)?, c.input(2)?.to_scalar()?);
+    ensure!(delta.to_float()? != 0.0, "the step is zero");
+    let count = if start.dtype().is_float() {
+        Dim::fixed(((limit.to_float()? - start.to_float()?) / delta.to_float()?).ceil() as i64)
+    } else {
+        let step = delta.to_dim()?.pin();
+        ((limit.to_dim()? - start.to_dim()?) * step.signum()).ceil_div(step.saturating_abs())
+    };
+    let count = if count.less_than(0) { Dim::fixed(0) } else { count };
+    let wide = if start.dtype().is_float() { start.widened()?.dtype() } else { DType::I64 };
+    c.builder.iota(&count)?.cast(wide)?.mul(delta.cast(wide)?)?.add(start.cast(wide)?)?.cast(start.dtype())
+}

@@ -1,0 +1,77 @@
+//! The operators: for each, a rule that composes it from primitives.
+//!
+//! To add one, write its rule in its family's file and list it in that file's `RULES`.
+
+mod activation;
+mod constant;
+mod control;
+mod convolution;
+mod elementwise;
+mod index;
+mod matrix;
+mod normalization;
+mod pool;
+mod reduce;
+mod resize;
+mod shape;
+mod slice;
+mod window;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use crate::Result;
+use crate::builder::Term;
+use crate::call::Call;
+use crate::model::{Node, Operator};
+
+const FAMILIES: &[&[(&str, Rule)]] = &[
+    activation::RULES,
+    constant::RULES,
+    control::RULES,
+    convolution::RULES,
+    elementwise::RULES,
+    index::RULES,
+    matrix::RULES,
+    normalization::RULES,
+    pool::RULES,
+    reduce::RULES,
+    resize::RULES,
+    shape::RULES,
+    slice::RULES,
+];
+
+/// Builds an operator's outputs.
+#[derive(Clone, Copy)]
+pub(crate) enum Rule {
+    One(for<'a> fn(&Call<'a>) -> Result<Term<'a>>),
+    Many(for<'a> fn(&Call<'a>) -> Result<Vec<Term<'a>>>),
+}
+
+impl Rule {
+    pub(crate) fn apply<'a>(self, call: &Call<'a>) -> Result<Vec<Term<'a>>> {
+        match self {
+            Self::One(rule) => Ok(vec![rule(call)?]),
+            Self::Many(rule) => rule(call),
+        }
+    }
+}
+
+pub(crate) fn find(operator: &Operator) -> Option<Rule> {
+    static RULES: LazyLock<HashMap<&str, Rule>> = LazyLock::new(|| FAMILIES.concat().into_iter().collect());
+    let Operator { domain, name, .. } = operator;
+    if domain.is_empty() {
+        // Some files have ONNX Runtime's own operators in the default domain.
+        RULES.get(name.as_str()).or_else(|| RULES.get(format!("com.microsoft.{name}").as_str())).copied()
+    } else {
+        RULES.get(format!("{domain}.{name}").as_str()).copied()
+    }
+}
+
+/// Whether a node of an opset before 7 means what it does in 7.
+pub(crate) fn same_in_old_opsets(node: &Node) -> bool {
+    const CHANGED: &[&str] =
+        &["BatchNormalization", "Dropout", "GRU", "LSTM", "PRelu", "Pad", "RNN", "Tile", "Upsample"];
+    let broadcasts_along_axis = node.attributes.iter().any(|(name, _)| name == "broadcast");
+    !broadcasts_along_axis && !CHANGED.contains(&node.operator.name.as_str())
+}

@@ -1,0 +1,133 @@
+//! Normalisation.
+
+use ketch_ir::{DType, Dim, Op, Pool, Reduce, Unary, Window};
+
+use super::Rule::{self, Many, One};
+use crate::Result;
+use crate::builder::Term;
+use crate::call::{Call, distinct_axes};
+use crate::error::{ensure, unsupported};
+
+pub(super) const RULES: &[(&str, Rule)] = &[
+    ("BatchNormalization", One(batch_norm)),
+    ("GroupNormalization", One(group_norm)),
+    ("InstanceNormalization", One(instance_norm)),
+    ("LRN", One(local_response_norm)),
+    ("LayerNormalization", Many(layer_norm)),
+    ("LpNormalization", One(lp_norm)),
+    ("MeanVarianceNormalization", One(mean_variance_norm)),
+    ("RMSNormalization", One(rms_norm)),
+    ("com.microsoft.SimplifiedLayerNormalization", One(rms_norm)),
+    ("com.microsoft.SkipLayerNormalization", Many(|c| skip_norm(c, true))),
+    ("com.microsoft.SkipSimplifiedLayerNormalization", Many(|c| skip_norm(c, false))),
+];
+
+fn epsilon(c: &Call<'_>) -> Result<f64> {
+    c.float_or("epsilon", 1e-5)
+}
+
+/// Normalises over the axes from `first` on.
+fn normalize(x: Term<'_>, first: usize, center: bool, epsilon: f64) -> Result<Term<'_>> {
+    x.apply(Op::Normalize { axes: (first..x.rank()).collect(), center, epsilon: (epsilon as f32).to_bits() })
+}
+
+/// `x * scale + shift`, with one value of each for each channel.
+fn per_channel<'a>(x: Term<'a>, scale: Term<'a>, shift: Term<'a>) -> Result<Term<'a>> {
+    // Opset 7 can also have one value for each element of a sample.
+    let spread = |v: Term<'a>| if v.rank() > 1 || x.rank() < 2 { Ok(v) } else { v.along(1, x.rank()) }?.cast(x.dtype());
+    x.mul(spread(scale)?.broadcast(&x.shape())?)?.add(spread(shift)?.broadcast(&x.shape())?)
+}
+
+fn batch_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    if c.flag("training_mode", false)? {
+        return Err(unsupported!("training mode"));
+    }
+    let x = c.input(0)?;
+    let vector = |position| c.input(position)?.cast(if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
+    let scale = vector(1)?.div(vector(4)?.add(epsilon(c)?)?.unary(Unary::Sqrt)?)?;
+    per_channel(x, scale, vector(2)?.sub(vector(3)?.mul(scale)?)?)
+}
+
+fn instance_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    per_channel(normalize(c.input(0)?, 2, true, epsilon(c)?)?, c.input(1)?, c.input(2)?)
+}
+
+fn group_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (x, groups) = (c.input(0)?, c.required("num_groups", Call::int)?);
+    let channels = x.dim(1)?;
+    ensure!(groups > 0 && channels.is_multiple_of(groups), "{channels} channels do not make {groups} groups");
+    let grouped = x.replace_axes(1..2, &[groups.into(), channels.floor_div(groups)])?;
+    let y = normalize(grouped, 2, true, epsilon(c)?)?;
+    // Before opset 21, the scale and the shift are for whole groups.
+    if c.opset < 21 {
+        return per_channel(y, c.input(1)?, c.input(2)?)?.reshape_to(x.shape());
+    }
+    per_channel(y.reshape_to(x.shape())?, c.input(1)?, c.input(2)?)
+}
+
+fn layer_norm<'a>(c: &Call<'a>) -> Result<Vec<Term<'a>>> {
+    let (x, epsilon) = (c.input(0)?, epsilon(c)?);
+    let first = x.axis(c.int_or("axis", -1)?)?;
+    let mut outputs = vec![normalize(x, first, true, epsilon)?.mul(c.input(1)?)?.add_optional(c.optional(2))?];
+    if c.wants(1) || c.wants(2) {
+        outputs.extend(statistics(x.cast(c.dtype("stash_type")?.unwrap_or(DType::F32))?, first, true, epsilon)?);
+    }
+    Ok(outputs)
+}
+
+/// The mean, and one over the standard deviation.
+fn statistics(x: Term<'_>, first: usize, center: bool, epsilon: f64) -> Result<[Term<'_>; 2]> {
+    let axes: Vec<_> = (first..x.rank()).collect();
+    let mean = x.reduce(Reduce::Mean, &axes)?;
+    let deviation = if center { x.sub(mean)? } else { x };
+    let variance = deviation.mul(deviation)?.reduce(Reduce::Mean, &axes)?;
+    Ok([mean, x.like(1.0).div(variance.add(epsilon)?.unary(Unary::Sqrt)?)?])
+}
+
+fn rms_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (x, scale) = (c.input(0)?, c.input(1)?);
+    normalize(x, x.axis(c.int_or("axis", -1)?)?, false, epsilon(c)?)?.cast(scale.dtype())?.mul(scale)
+}
+
+/// Normalises the sum of an input, a residual and a bias. The simplified form neither centres nor shifts.
+fn skip_norm<'a>(c: &Call<'a>, center: bool) -> Result<Vec<Term<'a>>> {
+    let (shift, bias) = if center { (c.optional(3), c.optional(4)) } else { (None, c.optional(3)) };
+    let sum = c.input(0)?.add(c.input(1)?)?.add_optional(bias)?;
+    let (last, epsilon) = (sum.axis(-1)?, c.float_or("epsilon", 1e-12)?);
+    let y = normalize(sum, last, center, epsilon)?.mul(c.input(2)?)?.add_optional(shift)?;
+    let [mean, inverse_deviation] = statistics(sum.cast(DType::F32)?, last, center, epsilon)?;
+    Ok(vec![y, mean, inverse_deviation, sum])
+}
+
+fn mean_variance_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let x = c.input(0)?;
+    let axes: Vec<Dim> = c.ints("axes")?.unwrap_or(&[0, 2, 3]).iter().map(|&axis| axis.into()).collect();
+    let axes = distinct_axes(&axes, x.rank())?;
+    let deviation = x.widened()?.sub(x.widened()?.reduce(Reduce::Mean, &axes)?)?;
+    let variance = deviation.mul(deviation)?.reduce(Reduce::Mean, &axes)?;
+    deviation.div(variance.unary(Unary::Sqrt)?.add(1e-9)?)?.cast(x.dtype())
+}
+
+fn lp_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let input = c.input(0)?;
+    let (x, axis) = (input.widened()?, input.axis(c.int_or("axis", -1)?)?);
+    let norm = match c.int_or("p", 2)? {
+        1 => x.unary(Unary::Abs)?.reduce(Reduce::Sum, &[axis])?,
+        2 => x.mul(x)?.reduce(Reduce::Sum, &[axis])?.unary(Unary::Sqrt)?,
+        p => return Err(unsupported!("p = {p}")),
+    };
+    norm.equal(0.0)?.select(x.like(0.0), x.div(norm)?)?.cast(input.dtype())
+}
+
+/// Sums the squares of neighbouring channels by pooling over them as over rows.
+fn local_response_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (input, size) = (c.input(0)?, c.required("size", Call::int)?);
+    ensure!(size > 0, "the size is {size}");
+    let x = input.widened()?;
+    let squares = x.mul(x)?.reshape([x.dim(0)?, 1.into(), x.dim(1)?, x.shape().iter().skip(2).product()])?;
+    let before = vec![Dim::fixed((size - 1) / 2), Dim::fixed(0)];
+    let window = Window { size: vec![size as usize, 1], strides: vec![1; 2], dilations: vec![1; 2], before };
+    let sums = squares.apply(Op::Pool(Pool::Sum, window))?.reshape_to(x.shape())?;
+    let base = sums.mul(c.float_or("alpha", 1e-4)? / size as f64)?.add(c.float_or("bias", 1.0)?)?;
+    x.div(base.pow(c.float_or("beta", 0.75)?)?)?.cast(input.dtype())
+}

@@ -1,0 +1,105 @@
+//! Tensors to and from `TensorProto`.
+
+use bytes::Bytes;
+use ketch_ir::{DType, Tensor};
+use prost::Message;
+
+use crate::Result;
+use crate::error::{ensure, invalid, unsupported};
+use crate::file::ExternalFiles;
+use crate::proto::TensorProto;
+
+/// ONNX's element types, by their number in the file.
+const ELEMENT_TYPES: [std::result::Result<DType, &str>; 27] = [
+    Err("undefined"),
+    Ok(DType::F32),
+    Ok(DType::U8),
+    Ok(DType::I8),
+    Ok(DType::U16),
+    Ok(DType::I16),
+    Ok(DType::I32),
+    Ok(DType::I64),
+    Err("string"),
+    Ok(DType::Bool),
+    Ok(DType::F16),
+    Ok(DType::F64),
+    Ok(DType::U32),
+    Ok(DType::U64),
+    Err("complex64"),
+    Err("complex128"),
+    Ok(DType::Bf16),
+    Err("float8e4m3fn"),
+    Err("float8e4m3fnuz"),
+    Err("float8e5m2"),
+    Err("float8e5m2fnuz"),
+    Err("uint4"),
+    Err("int4"),
+    Err("float4e2m1"),
+    Err("float8e8m0"),
+    Err("uint2"),
+    Err("int2"),
+];
+
+/// The element type with this number in the file.
+pub(crate) fn element_type(number: i64) -> Result<DType> {
+    ensure!(number > 0, "the element type is missing");
+    let known = ELEMENT_TYPES.get(number as usize).ok_or_else(|| unsupported!("element type number {number}"))?;
+    known.map_err(|name| unsupported!("the element type {name}"))
+}
+
+/// Reads the bytes of a `.pb` file.
+pub fn decode_tensor(bytes: Vec<u8>) -> Result<Tensor> {
+    let proto = TensorProto::decode(Bytes::from(bytes)).map_err(|error| invalid!("not an ONNX tensor: {error}"))?;
+    read_tensor(&proto, &ExternalFiles::beside(None))
+}
+
+/// The bytes of a `.pb` file.
+pub fn encode_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
+    let number = ELEMENT_TYPES.iter().position(|known| *known == Ok(tensor.dtype()));
+    let proto = TensorProto {
+        name: name.to_owned(),
+        dims: tensor.shape().iter().map(|&size| size as i64).collect(),
+        data_type: number.unwrap_or_default() as i32,
+        raw_data: Bytes::copy_from_slice(tensor.bytes()),
+        ..TensorProto::default()
+    };
+    proto.encode_to_vec()
+}
+
+pub(crate) fn read_tensor(proto: &TensorProto, files: &ExternalFiles) -> Result<Tensor> {
+    const EXTERNAL: i32 = 1;
+    let dtype = element_type(proto.data_type.into())?;
+    ensure!(proto.dims.iter().all(|&size| size >= 0), "the shape {:?} has a negative size", proto.dims);
+    let shape: Vec<usize> = proto.dims.iter().map(|&size| size as usize).collect();
+    let tensor = |bytes: &[u8]| Ok(Tensor::from_bytes(dtype, &shape, bytes)?);
+    // Narrow elements are stored one in each wide field, as its low bytes.
+    let narrowed = |fields: &[u8], width: usize| {
+        tensor(&fields.chunks(width).flat_map(|field| &field[..dtype.bytes()]).copied().collect::<Vec<_>>())
+    };
+    match dtype {
+        _ if proto.data_location == EXTERNAL => {
+            let needed = shape.iter().fold(dtype.bytes(), |bytes, &size| bytes.saturating_mul(size));
+            tensor(&external_bytes(proto, needed, files)?)
+        }
+        _ if !proto.raw_data.is_empty() => tensor(&proto.raw_data),
+        DType::F32 => tensor(bytemuck::cast_slice(&proto.float_data)),
+        DType::F64 => tensor(bytemuck::cast_slice(&proto.double_data)),
+        DType::I64 => tensor(bytemuck::cast_slice(&proto.int64_data)),
+        DType::U32 | DType::U64 => narrowed(bytemuck::cast_slice(&proto.uint64_data), 8),
+        _ => narrowed(bytemuck::cast_slice(&proto.int32_data), 4),
+    }
+}
+
+fn external_bytes(proto: &TensorProto, needed: usize, files: &ExternalFiles) -> Result<Bytes> {
+    let field = |key: &str| {
+        proto.external_data.iter().find(|entry| entry.key == key).map(|entry| String::from_utf8_lossy(&entry.value))
+    };
+    let number = |key: &str, default: usize| {
+        field(key).map_or(Ok(default), |text| text.parse().map_err(|_| invalid!("its data's {key} is {text:?}")))
+    };
+    let location = field("location").ok_or_else(|| invalid!("its external data has no location"))?;
+    let (content, start) = (files.content(&location)?, number("offset", 0)?);
+    let end = start.saturating_add(number("length", needed)?);
+    ensure!(end <= content.len(), "its data ends at byte {end} of {location:?}, which has only {}", content.len());
+    Ok(content.slice(start..end))
+}
