@@ -1,5 +1,27 @@
 //! Internal to Ketch: GPU memory, streams, modules and graphs, on hardware and simulated.
+//!
+//! A [`Toolchain`] turns kernel text into code, with no GPU. A [`Device`] makes the things that run it, each of
+//! which gives its resources back when dropped. Behind it is one small trait, which `cuda` and `sim` implement.
 
 mod arch;
+mod backend;
+mod cache;
+mod command;
+mod cuda;
+mod device;
+mod error;
+mod library;
+mod memory;
+mod sim;
+mod stream;
+mod toolchain;
 
 pub use arch::{Arch, UnknownArch};
+pub use cache::{Cache, Key};
+pub use command::{Access, Launch, Span};
+pub use device::{Device, Facts, Function, MemoryUse};
+pub use error::{Error, Result};
+pub use memory::{Memory, MemoryKind};
+pub use sim::Simulation;
+pub use stream::{Event, Graph, Node, Stream, Waiting};
+pub use toolchain::{Request, Toolchain};

@@ -1,0 +1,80 @@
+//! What each kind of device implements. The types that own its handles are in `device`, `memory` and `stream`.
+
+use std::time::Duration;
+
+use crate::command::Command;
+use crate::{Device, Facts, Launch, MemoryKind, MemoryUse, Result, Waiting};
+
+/// A backend's name for a resource. For memory, it is the address.
+pub(crate) type Handle = usize;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Resource {
+    Memory(MemoryKind),
+    Stream,
+    /// A stream that something else destroys.
+    BorrowedStream,
+    Event,
+    Function,
+    Graph,
+}
+
+/// Every handle passed in is a live one of the right kind, made by the same backend.
+pub(crate) trait Backend: Send + Sync {
+    fn facts(&self) -> &Facts;
+
+    fn memory_use(&self) -> Result<MemoryUse>;
+
+    /// At least one byte, aligned to 256. Host memory has the same address on the device. `None` if there is no room.
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Option<Handle>>;
+
+    /// Whether kernels can reach all these bytes.
+    fn reaches(&self, address: usize, bytes: usize) -> Result<bool>;
+
+    fn create_stream(&self) -> Result<Handle>;
+
+    fn create_event(&self, timed: bool) -> Result<Handle>;
+
+    /// # Safety
+    /// As [`Device::load`].
+    unsafe fn load(&self, code: &[u8], entry: &str, shared_bytes: usize) -> Result<Handle>;
+
+    /// # Safety
+    /// The handle is not used again.
+    unsafe fn destroy(&self, resource: Resource, handle: Handle) -> Result<()>;
+
+    /// # Safety
+    /// Whatever the command touches stays valid, and free of races, until it has run.
+    unsafe fn enqueue(&self, stream: Handle, command: Command<'_>) -> Result<()>;
+
+    fn synchronize(&self, stream: Handle, waiting: Waiting) -> Result<()>;
+
+    /// Waits for `end`.
+    fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration>;
+
+    fn begin_capture(&self, stream: Handle) -> Result<()>;
+
+    /// Names the launch that was just captured on this stream.
+    fn last_captured(&self, stream: Handle) -> Result<Handle>;
+
+    fn end_capture(&self, stream: Handle) -> Result<Handle>;
+
+    /// Replaces a captured launch in later replays.
+    fn update(&self, graph: Handle, node: Handle, launch: &Launch<'_>) -> Result<()>;
+}
+
+/// A handle that is destroyed when dropped.
+pub(crate) struct Owned {
+    pub device: Device,
+    pub resource: Resource,
+    pub handle: Handle,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: this is the handle's only owner.
+        if let Err(error) = unsafe { self.device.backend().destroy(self.resource, self.handle) } {
+            tracing::debug!("could not release {:?}: {error}", self.resource);
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The CUDA driver's functions, types and constants, as `cuda.h` declares them. Handles are pointer-sized integers.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use crate::library::{function_table, reason};
+use crate::{Error, Result};
+
+pub const ERROR_OUT_OF_MEMORY: c_int = 2;
+pub const ERROR_INVALID_VALUE: c_int = 1;
+const ERROR_NO_DEVICE: c_int = 100;
+/// After any of these, the context refuses all work.
+const STICKY_ERRORS: [c_int; 11] = [214, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719];
+
+pub const DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
+pub const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+pub const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
+pub const FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
+pub const LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: c_int = 4;
+pub const LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
+pub const POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
+pub const POINTER_ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
+pub const POINTER_ATTRIBUTE_RANGE_START_ADDR: c_int = 11;
+pub const POINTER_ATTRIBUTE_RANGE_SIZE: c_int = 12;
+pub const MEMORYTYPE_HOST: c_uint = 1;
+pub const MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
+pub const EVENT_BLOCKING_SYNC: c_uint = 1;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
+
+/// `CUlaunchAttribute`: a tag, padding, and a union of 64 bytes.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(8))]
+pub struct LaunchAttribute {
+    id: c_int,
+    padding: c_int,
+    value: [c_uint; 16],
+}
+
+impl LaunchAttribute {
+    pub fn new(id: c_int, fields: &[c_uint]) -> Self {
+        let mut attribute = Self { id, ..Self::default() };
+        attribute.value[..fields.len()].copy_from_slice(fields);
+        attribute
+    }
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: usize,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+pub struct KernelNodeParams {
+    pub function: usize,
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub parameters: *const *const c_void,
+    pub extra: *const *const c_void,
+    pub kernel: usize,
+    pub context: usize,
+}
+
+const _: () = assert!(size_of::<LaunchAttribute>() == 72);
+const _: () = assert!(size_of::<LaunchConfig>() == 56);
+const _: () = assert!(size_of::<KernelNodeParams>() == 72);
+
+function_table! {
+    /// Every driver from 545 (CUDA 12.3) on has these.
+    struct Driver {
+        fn cuInit(flags: c_uint);
+        fn cuDriverGetVersion(version: *mut c_int);
+        fn cuGetErrorString(error: c_int, text: *mut *const c_char);
+        fn cuDeviceGetCount(count: *mut c_int);
+        fn cuDeviceGet(device: *mut c_int, ordinal: c_int);
+        fn cuDeviceGetName(name: *mut c_char, capacity: c_int, device: c_int);
+        fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int);
+        fn cuDevicePrimaryCtxRetain(context: *mut usize, device: c_int);
+        fn cuCtxGetCurrent(context: *mut usize);
+        fn cuCtxSetCurrent(context: usize);
+        fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+        fn cuMemAlloc_v2(address: *mut usize, bytes: usize);
+        fn cuMemFree_v2(address: usize);
+        fn cuMemHostAlloc(address: *mut usize, bytes: usize, flags: c_uint);
+        fn cuMemFreeHost(address: usize);
+        fn cuPointerGetAttribute(value: *mut c_void, attribute: c_int, address: usize);
+        fn cuMemcpyAsync(to: usize, from: usize, bytes: usize, stream: usize);
+        fn cuMemsetD8Async(to: usize, byte: u8, bytes: usize, stream: usize);
+        fn cuStreamCreate(stream: *mut usize, flags: c_uint);
+        fn cuStreamDestroy_v2(stream: usize);
+        fn cuStreamSynchronize(stream: usize);
+        fn cuStreamWaitEvent(stream: usize, event: usize, flags: c_uint);
+        fn cuEventCreate(event: *mut usize, flags: c_uint);
+        fn cuEventDestroy_v2(event: usize);
+        fn cuEventRecord(event: usize, stream: usize);
+        fn cuEventSynchronize(event: usize);
+        fn cuEventElapsedTime(milliseconds: *mut f32, start: usize, end: usize);
+        fn cuModuleLoadData(module: *mut usize, image: *const c_void);
+        fn cuModuleUnload(module: usize);
+        fn cuModuleGetFunction(function: *mut usize, module: usize, name: *const c_char);
+        fn cuFuncGetModule(module: *mut usize, function: usize);
+        fn cuFuncSetAttribute(function: usize, attribute: c_int, value: c_int);
+        fn cuLaunchKernelEx(
+            config: *const LaunchConfig, function: usize, parameters: *const *const c_void, extra: *const *const c_void
+        );
+        fn cuStreamBeginCapture_v2(stream: usize, mode: c_int);
+        fn cuStreamGetCaptureInfo_v3(
+            stream: usize, status: *mut c_int, id: *mut u64, graph: *mut usize, nodes: *mut *const usize,
+            edges: *mut *const c_void, count: *mut usize
+        );
+        fn cuStreamEndCapture(stream: usize, graph: *mut usize);
+        fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, flags: u64);
+        fn cuGraphExecKernelNodeSetParams_v2(executable: usize, node: usize, parameters: *const KernelNodeParams);
+        fn cuGraphLaunch(executable: usize, stream: usize);
+        fn cuGraphExecDestroy(executable: usize);
+        fn cuGraphDestroy(graph: usize);
+    }
+}
+
+/// Calls a driver function, and turns its status into a `Result` that names it.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
+    };
+}
+pub(super) use call;
+
+impl Driver {
+    /// Loads and starts the driver, once for the process.
+    pub fn get() -> Result<&'static Self> {
+        static DRIVER: OnceLock<Result<(Driver, Library)>> = OnceLock::new();
+        DRIVER.get_or_init(Self::start).as_ref().map(|(driver, _)| driver).map_err(Error::clone)
+    }
+
+    fn start() -> Result<(Self, Library)> {
+        // SAFETY: loading NVIDIA's driver has no precondition.
+        let library = unsafe { Library::new("libcuda.so.1") }.map_err(|error| {
+            Error::Unavailable(format!(
+                "no NVIDIA driver was found ({}): install it, or start the container with `--gpus all`",
+                reason(&error)
+            ))
+        })?;
+        // SAFETY: the table follows cuda.h, and the library is kept beside it.
+        let driver = unsafe { Self::load(&library) }.map_err(|missing| {
+            Error::Unavailable(format!("the NVIDIA driver lacks {missing}: install version 545 or later"))
+        })?;
+        // SAFETY: zero is the only valid flag.
+        match unsafe { (driver.cuInit)(0) } {
+            ERROR_NO_DEVICE => Err(Error::Unavailable(
+                "the NVIDIA driver finds no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES".to_owned(),
+            )),
+            status => match driver.check("cuInit", status) {
+                Ok(()) => Ok((driver, library)),
+                Err(error) => Err(Error::Unavailable(format!("the NVIDIA driver does not start: {error}"))),
+            },
+        }
+    }
+
+    pub fn check(&self, function: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let mut text = ptr::null();
+        // SAFETY: the driver gives a static string, or null for a code that it does not know.
+        let text = unsafe {
+            (self.cuGetErrorString)(status, &mut text);
+            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+        };
+        let message = format!("{function} failed: {} (CUDA error {status})", text.to_string_lossy());
+        Err(if STICKY_ERRORS.contains(&status) { Error::Lost(message) } else { Error::Driver(message) })
+    }
+}

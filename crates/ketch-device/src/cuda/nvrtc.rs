@@ -1,0 +1,148 @@
+//! NVIDIA's run-time compiler.
+
+use std::ffi::{CString, c_char, c_int};
+use std::path::Path;
+use std::ptr;
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use super::search;
+use crate::library::{function_table, reason};
+use crate::toolchain::Compiler;
+use crate::{Arch, Error, Request, Result};
+
+const PRELUDE: &str = include_str!("prelude.cuh");
+const NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
+const ERROR_INVALID_OPTION: c_int = 5;
+
+function_table! {
+    /// As `nvrtc.h` declares them.
+    struct Functions {
+        fn nvrtcVersion(major: *mut c_int, minor: *mut c_int);
+        fn nvrtcCreateProgram(
+            program: *mut usize, source: *const c_char, name: *const c_char, header_count: c_int,
+            headers: *const *const c_char, header_names: *const *const c_char
+        );
+        fn nvrtcDestroyProgram(program: *mut usize);
+        fn nvrtcCompileProgram(program: usize, option_count: c_int, options: *const *const c_char);
+        fn nvrtcGetProgramLogSize(program: usize, size: *mut usize);
+        fn nvrtcGetProgramLog(program: usize, log: *mut c_char);
+        fn nvrtcGetCUBINSize(program: usize, size: *mut usize);
+        fn nvrtcGetCUBIN(program: usize, cubin: *mut c_char);
+    }
+}
+
+struct Nvrtc {
+    functions: Functions,
+    version: String,
+    _libraries: Vec<Library>,
+}
+
+impl Nvrtc {
+    fn get() -> Result<&'static Self> {
+        static NVRTC: OnceLock<Result<Nvrtc>> = OnceLock::new();
+        NVRTC.get_or_init(Self::find).as_ref().map_err(Error::clone)
+    }
+
+    fn find() -> Result<Self> {
+        let mut broken = String::new();
+        for folder in search::folders("cuda_nvrtc") {
+            let by_loader = folder.as_os_str().is_empty();
+            for path in NAMES.iter().map(|name| folder.join(name)).filter(|path| by_loader || path.exists()) {
+                match Self::open(&folder, &path) {
+                    Ok(nvrtc) => return Ok(nvrtc),
+                    Err(_) if by_loader => {}
+                    Err(why) => broken += &format!(" ({why})"),
+                }
+            }
+        }
+        Err(Error::Unavailable(format!(
+            "NVRTC, NVIDIA's kernel compiler, was not found{broken}: run `pip install nvidia-cuda-nvrtc`, \
+             or set CUDA_HOME to a CUDA toolkit of version 12 or 13"
+        )))
+    }
+
+    fn open(folder: &Path, path: &Path) -> std::result::Result<Self, String> {
+        // SAFETY: loading NVIDIA's libraries has no precondition, the table follows nvrtc.h, and they are kept with it.
+        unsafe {
+            let library = Library::new(path).map_err(|error| reason(&error))?;
+            let functions = Functions::load(&library).map_err(|name| format!("{} lacks {name}", path.display()))?;
+            let (mut major, mut minor) = (0, 0);
+            (functions.nvrtcVersion)(&mut major, &mut minor);
+            // NVRTC opens this by its bare name, which finds it outside the loader's path only once it is loaded.
+            let builtins = Library::new(folder.join(format!("libnvrtc-builtins.so.{major}.{minor}")));
+            tracing::debug!("using NVRTC {major}.{minor} from {}", path.display());
+            let _libraries = builtins.into_iter().chain([library]).collect();
+            Ok(Self { functions, version: format!("NVRTC {major}.{minor}"), _libraries })
+        }
+    }
+}
+
+/// One of a program's results, read with its pair of functions.
+///
+/// # Safety
+/// The program is live, and `size` gives the bytes that `read` writes.
+unsafe fn fetch(
+    program: usize,
+    size: unsafe extern "C" fn(usize, *mut usize) -> c_int,
+    read: unsafe extern "C" fn(usize, *mut c_char) -> c_int,
+) -> Option<Vec<u8>> {
+    let mut length = 0;
+    // SAFETY: the caller's promise.
+    unsafe {
+        if size(program, &mut length) != 0 || length == 0 {
+            return None;
+        }
+        let mut bytes = vec![0u8; length];
+        (read(program, bytes.as_mut_ptr().cast()) == 0).then_some(bytes)
+    }
+}
+
+pub(crate) struct NvrtcCompiler;
+
+impl Compiler for NvrtcCompiler {
+    fn version(&self) -> Result<String> {
+        Ok(Nvrtc::get()?.version.clone())
+    }
+
+    fn text(&self, request: &Request<'_>) -> String {
+        format!("{PRELUDE}#line 1\n{}", request.source)
+    }
+
+    fn options(&self, arch: Arch) -> Vec<String> {
+        vec![format!("--gpu-architecture={arch}"), "--std=c++17".to_owned()]
+    }
+
+    fn compile(&self, request: &Request<'_>) -> Result<Vec<u8>> {
+        let Nvrtc { functions, version, .. } = Nvrtc::get()?;
+        let failure = |log: String| Error::Compile { entry: request.entry.to_owned(), log };
+        let c_string =
+            |text: String| CString::new(text).map_err(|_| failure("the source holds a zero byte".to_owned()));
+        let (source, name) = (c_string(self.text(request))?, c_string(format!("{}.cu", request.entry))?);
+        let options = self.options(request.arch).into_iter().map(c_string).collect::<Result<Vec<_>>>()?;
+        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let (mut program, none) = (0, ptr::null());
+        // SAFETY: the strings outlive the program, which is destroyed after its last use.
+        let (status, log, cubin) = unsafe {
+            let status = (functions.nvrtcCreateProgram)(&mut program, source.as_ptr(), name.as_ptr(), 0, none, none);
+            if status != 0 {
+                return Err(failure(format!("NVRTC error {status}")));
+            }
+            let status = (functions.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
+            let log = fetch(program, functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog);
+            let cubin = (status == 0).then(|| fetch(program, functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN));
+            (functions.nvrtcDestroyProgram)(&mut program);
+            (status, log.unwrap_or_default(), cubin.flatten())
+        };
+        if status == ERROR_INVALID_OPTION {
+            return Err(Error::Unavailable(format!(
+                "{version} cannot compile for {}: GPUs before sm_75 need NVRTC 12 \
+                 (`pip install nvidia-cuda-nvrtc-cu12`), and the newest need the newest NVRTC",
+                request.arch
+            )));
+        }
+        let log = String::from_utf8_lossy(&log);
+        cubin.ok_or_else(|| failure(format!("{}(NVRTC error {status})", log.trim_end_matches('\0'))))
+    }
+}

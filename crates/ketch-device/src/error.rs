@@ -1,0 +1,58 @@
+//! What can go wrong on a device.
+
+use crate::{MemoryKind, MemoryUse};
+
+/// A failure of a device or its compiler.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// A driver, compiler or GPU is missing. The message says how to get it.
+    #[error("{0}")]
+    Unavailable(String),
+    /// An allocation failed.
+    #[error(
+        "out of {kind} memory: {wanted} bytes were wanted, and the device has {} of {} free",
+        device.free,
+        device.total
+    )]
+    OutOfMemory {
+        /// The kind asked for.
+        kind: MemoryKind,
+        /// The bytes asked for.
+        wanted: usize,
+        /// The device's memory at the time.
+        device: MemoryUse,
+    },
+    /// The compiler refused a kernel.
+    #[error("kernel {entry} does not compile:\n{log}")]
+    Compile {
+        /// The kernel's name.
+        entry: String,
+        /// What the compiler said.
+        log: String,
+    },
+    /// The device was asked for something that it cannot do.
+    #[error("{0}")]
+    Invalid(String),
+    /// The simulator caught work breaking the GPU's rules.
+    #[error("{0}")]
+    Fault(String),
+    /// A call to the driver failed.
+    #[error("{0}")]
+    Driver(String),
+    /// The device has failed, and this process cannot use it again.
+    #[error("the device is lost until this process restarts: {0}")]
+    Lost(String),
+}
+
+/// The result of using a device.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::Invalid(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use ensure;

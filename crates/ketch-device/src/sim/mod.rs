@@ -1,0 +1,223 @@
+//! A GPU simulated on the host, which runs the very same kernel text and is strict about the rules.
+
+mod calls;
+mod capture;
+mod cluster;
+mod compiler;
+mod grid;
+mod heap;
+mod queues;
+mod thread;
+mod warp;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use calls::Module;
+use capture::Capture;
+pub(crate) use compiler::HostCompiler;
+use fastrand::Rng;
+use grid::Grid;
+use heap::Heap;
+use queues::{Operation, Queues, Recording};
+
+use crate::backend::{Backend, Handle, Resource};
+use crate::command::Command;
+use crate::error::ensure;
+use crate::{Arch, Error, Facts, Launch, MemoryKind, MemoryUse, Result, Toolchain, Waiting};
+
+/// What memory holds before it is written: NaN in every floating-point type.
+const POISON: u8 = 0xff;
+
+/// The GPU to simulate.
+#[derive(Clone, Copy, Debug)]
+pub struct Simulation {
+    /// Its instruction set. Instructions of one generation alone are not modelled, so sm_90a gives sm_90.
+    pub arch: Arch,
+    /// The multiprocessors that it claims to have.
+    pub multiprocessors: usize,
+    /// Its device memory.
+    pub memory_bytes: usize,
+    /// Decides the order of lanes, warps, blocks and streams.
+    pub seed: u64,
+}
+
+impl Simulation {
+    /// A typical card of an architecture.
+    pub fn of(arch: Arch) -> Self {
+        Self { arch, multiprocessors: arch.typical_multiprocessors(), memory_bytes: 16 << 30, seed: 0 }
+    }
+}
+
+impl Default for Simulation {
+    fn default() -> Self {
+        Self::of(Arch::Nvidia { capability: 90, specific: false })
+    }
+}
+
+pub(crate) struct Sim {
+    facts: Facts,
+    state: Mutex<State>,
+}
+
+struct State {
+    random: Rng,
+    heap: Heap,
+    queues: Queues,
+    captures: Vec<Capture>,
+    modules: HashMap<Handle, Arc<Module>>,
+    graphs: HashMap<Handle, Recording>,
+    last_handle: Handle,
+}
+
+impl Sim {
+    pub fn new(simulation: Simulation) -> Self {
+        let Simulation { arch: Arch::Nvidia { capability, .. }, multiprocessors, memory_bytes, seed } = simulation;
+        let arch = Arch::Nvidia { capability, specific: false };
+        let state = State {
+            random: Rng::with_seed(seed),
+            heap: Heap::new(memory_bytes),
+            queues: Queues::default(),
+            captures: Vec::new(),
+            modules: HashMap::new(),
+            graphs: HashMap::new(),
+            last_handle: 0,
+        };
+        let facts = Facts { name: format!("simulated {arch}"), arch, multiprocessors, toolchain: Toolchain::Host };
+        Self { facts, state: Mutex::new(state) }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn unknown(what: &str) -> Error {
+    Error::Invalid(format!("the simulator knows no such {what}"))
+}
+
+impl State {
+    fn new_handle(&mut self) -> Handle {
+        self.last_handle += 1;
+        self.last_handle
+    }
+
+    fn launch(&self, launch: &Launch<'_>) -> Result<Operation> {
+        let module = self.modules.get(&launch.function.owned.handle).ok_or_else(|| unknown("kernel"))?;
+        Ok(Operation::Launch(Arc::new(Grid::new(module.clone(), launch)?)))
+    }
+
+    fn capture_of(&self, stream: Handle) -> Option<&Capture> {
+        self.captures.iter().find(|capture| capture.has_stream(stream))
+    }
+}
+
+impl Backend for Sim {
+    fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    fn memory_use(&self) -> Result<MemoryUse> {
+        Ok(self.state().heap.usage)
+    }
+
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Option<Handle>> {
+        Ok(self.state().heap.allocate(kind, bytes))
+    }
+
+    fn reaches(&self, address: usize, bytes: usize) -> Result<bool> {
+        Ok(self.state().heap.holds(address, bytes))
+    }
+
+    fn create_stream(&self) -> Result<Handle> {
+        Ok(self.state().new_handle())
+    }
+
+    fn create_event(&self, _timed: bool) -> Result<Handle> {
+        Ok(self.state().new_handle())
+    }
+
+    unsafe fn load(&self, code: &[u8], entry: &str, _shared_bytes: usize) -> Result<Handle> {
+        // SAFETY: the caller vouches for the code.
+        let module = unsafe { Module::load(code, entry) }?;
+        let mut state = self.state();
+        let handle = state.new_handle();
+        state.modules.insert(handle, Arc::new(module));
+        Ok(handle)
+    }
+
+    unsafe fn destroy(&self, resource: Resource, handle: Handle) -> Result<()> {
+        let State { random, heap, queues, modules, graphs, .. } = &mut *self.state();
+        // As on a GPU, work that is enqueued still runs.
+        if matches!(resource, Resource::Memory(_) | Resource::Stream) {
+            queues.finish_all(heap, random);
+        }
+        match resource {
+            Resource::Memory(_) => heap.free(handle),
+            Resource::Stream | Resource::Event => queues.remove(handle),
+            Resource::BorrowedStream => {}
+            Resource::Function => _ = modules.remove(&handle),
+            Resource::Graph => _ = graphs.remove(&handle),
+        }
+        Ok(())
+    }
+
+    unsafe fn enqueue(&self, stream: Handle, command: Command<'_>) -> Result<()> {
+        let state = &mut *self.state();
+        let operation = match command {
+            Command::Copy { to, from, bytes } => Operation::Copy { to, from, bytes },
+            Command::Fill { to, byte, bytes } => Operation::Fill { to, byte, bytes },
+            Command::Launch(launch) => state.launch(launch)?,
+            Command::Record(event) => Operation::Record(event),
+            Command::Wait(event) => Operation::Wait(event),
+            Command::Replay(graph) => {
+                Operation::Replay(state.graphs.get(&graph).ok_or_else(|| unknown("graph"))?.clone())
+            }
+        };
+        match state.captures.iter_mut().find(|capture| capture.takes(stream, &operation)) {
+            Some(capture) => capture.push(stream, operation)?,
+            None => state.queues.push(stream, operation),
+        }
+        Ok(())
+    }
+
+    fn synchronize(&self, stream: Handle, _waiting: Waiting) -> Result<()> {
+        let state = &mut *self.state();
+        ensure!(state.capture_of(stream).is_none(), "cannot wait for a stream that is being captured");
+        state.queues.finish_stream(stream, &state.heap, &mut state.random)
+    }
+
+    fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
+        let State { random, heap, queues, .. } = &mut *self.state();
+        Ok(queues.finish_event(end, heap, random)?.saturating_duration_since(queues.finish_event(start, heap, random)?))
+    }
+
+    fn begin_capture(&self, stream: Handle) -> Result<()> {
+        let mut state = self.state();
+        ensure!(state.capture_of(stream).is_none(), "the stream is already being captured");
+        state.captures.push(Capture::new(stream));
+        Ok(())
+    }
+
+    fn last_captured(&self, stream: Handle) -> Result<Handle> {
+        self.state().capture_of(stream).and_then(|capture| capture.last(stream)).ok_or_else(|| unknown("launch"))
+    }
+
+    fn end_capture(&self, stream: Handle) -> Result<Handle> {
+        let mut state = self.state();
+        let position = state.captures.iter().position(|capture| capture.origin() == stream);
+        let recording = state.captures.swap_remove(position.ok_or_else(|| unknown("capture"))?).finish()?;
+        let handle = state.new_handle();
+        state.graphs.insert(handle, recording);
+        Ok(handle)
+    }
+
+    fn update(&self, graph: Handle, node: Handle, launch: &Launch<'_>) -> Result<()> {
+        let mut state = self.state();
+        let operation = state.launch(launch)?;
+        let recording = state.graphs.get_mut(&graph).ok_or_else(|| unknown("graph"))?;
+        Arc::make_mut(recording).get_mut(node).ok_or_else(|| unknown("launch"))?.1 = operation;
+        Ok(())
+    }
+}
