@@ -1,0 +1,71 @@
+//! Compiles a plan's kernels, which needs no GPU.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ketch_device::{Arch, Cache, Key, Request, Toolchain};
+use rayon::prelude::*;
+
+use super::Result;
+use crate::plan::{Kernel, Step, Work};
+
+/// Compiled kernels, each under a digest of its text, its options and its architecture.
+pub type Code = BTreeMap<Key, Arc<[u8]>>;
+
+/// Is told how many kernels are ready, and how many there are.
+pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// Compiles for one kind of device.
+#[derive(Clone, Debug)]
+pub struct Compiler {
+    /// What compiles.
+    pub toolchain: Toolchain,
+    /// What it compiles for.
+    pub arch: Arch,
+    /// Where code is kept between processes.
+    pub cache: Cache,
+}
+
+/// The kernels of some steps, each once, in order of first use.
+pub(super) fn distinct_kernels<'a>(steps: impl IntoIterator<Item = &'a Step>) -> Vec<&'a Kernel> {
+    let mut seen = HashSet::new();
+    let kernels = steps.into_iter().map(|Step { work: Work::Kernel(launch), .. }| &launch.kernel);
+    kernels.filter(|kernel| seen.insert(*kernel)).collect()
+}
+
+impl Compiler {
+    pub(super) fn request<'a>(&self, kernel: &'a Kernel) -> Request<'a> {
+        Request { source: &kernel.source, entry: &kernel.entry, arch: self.arch }
+    }
+
+    pub(super) fn key(&self, kernel: &Kernel) -> Key {
+        self.toolchain.key(&self.request(kernel))
+    }
+
+    /// The code of all these steps and no more, compiled in parallel. If `earlier` has it all, no compiler is needed.
+    pub fn compile(&self, steps: &[Step], earlier: &Code, progress: Progress<'_>) -> Result<Code> {
+        Ok(self.compile_each(&distinct_kernels(steps), earlier, progress)?.into_iter().collect())
+    }
+
+    pub(super) fn compile_each(
+        &self,
+        kernels: &[&Kernel],
+        earlier: &Code,
+        progress: Progress<'_>,
+    ) -> Result<Vec<(Key, Arc<[u8]>)>> {
+        let done = Mutex::new(0);
+        progress(0, kernels.len());
+        let compile = |kernel: &&Kernel| {
+            let key = self.key(kernel);
+            let code = match earlier.get(&key) {
+                Some(code) => code.clone(),
+                None => self.toolchain.compile(&self.request(kernel), &self.cache)?.into(),
+            };
+            let mut done = done.lock().unwrap_or_else(PoisonError::into_inner);
+            *done += 1;
+            progress(*done, kernels.len());
+            Ok((key, code))
+        };
+        kernels.par_iter().with_max_len(1).map(compile).collect()
+    }
+}

@@ -1,0 +1,36 @@
+//! What can go wrong in preparing or running a plan.
+
+/// A failure to prepare or run a plan.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The device or its compiler failed.
+    #[error(transparent)]
+    Device(#[from] ketch_device::Error),
+    /// A tensor could not be made on the host.
+    #[error(transparent)]
+    Tensor(#[from] ketch_ir::Error),
+    /// The caller's inputs or buffers do not fit the plan.
+    #[error("{0}")]
+    Mismatch(String),
+    /// A kernel met data that the model cannot take, such as an index out of range.
+    #[error("{0}")]
+    Fault(String),
+    /// The plan needs more memory than it is allowed.
+    #[error("{wanted} bytes of device memory for {purpose} would pass the limit of {limit}, with {used} in use")]
+    MemoryLimit {
+        /// What the memory is for.
+        purpose: &'static str,
+        /// The bytes asked for.
+        wanted: usize,
+        /// The bytes that the program and its instances already hold.
+        used: usize,
+        /// The limit.
+        limit: usize,
+    },
+    /// The plan breaks its own rules, which is a fault in Ketch.
+    #[error("internal error: {0}")]
+    Plan(String),
+}
+
+/// The result of preparing or running a plan.
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,193 @@
+//! The memory and the graph of one run at a time.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use ketch_device::{Graph, Memory, MemoryKind, Stream};
+use ketch_ir::Tensor;
+
+use super::launch::Bound;
+use super::program::Allocation;
+use super::{Action, Error, Program, Result};
+use crate::plan::{BufferKind, Plan, Port};
+
+/// Inputs are staged in pieces of this size, so that the host copies one while the device fetches the last.
+const STAGING_PIECE: usize = 512 << 10;
+
+/// Runs a [`Program`], one run at a time. A steady run allocates nothing on the device.
+pub struct Instance {
+    graph: Graph,
+    pub(super) stream: Stream,
+    /// By buffer.
+    pub(super) addresses: Vec<usize>,
+    /// By input: whether any step reads it.
+    used: Vec<bool>,
+    arena: Allocation,
+    ports: Allocation,
+    /// Laid out as `ports` is.
+    staging: Memory,
+    /// On the host, so that checking it costs nothing.
+    status: Memory,
+    /// Whether the device may still be reading `staging`.
+    uploading: bool,
+    pub(super) program: Program,
+}
+
+impl Instance {
+    pub(super) fn new(program: Program) -> Result<Self> {
+        let shared = &*program.0;
+        let (device, plan, placement) = (&shared.device, &shared.layout.plan, &shared.layout.placement);
+        let arena = shared.budget.allocate(device, "the arena", placement.arena_bytes)?;
+        let ports = shared.budget.allocate(device, "inputs and outputs", placement.port_bytes)?;
+        let staging = device.allocate(MemoryKind::Pinned, placement.port_bytes)?;
+        let status = device.allocate(MemoryKind::Mapped, size_of::<u32>())?;
+        let start = |kind: &BufferKind| match kind {
+            BufferKind::Input | BufferKind::Output => ports.memory.address(),
+            BufferKind::Constant(_) => shared.constants.memory.address(),
+            BufferKind::Scratch => arena.memory.address(),
+            BufferKind::Status => status.address(),
+        };
+        let addresses: Vec<_> =
+            plan.buffers.iter().zip(&placement.offsets).map(|(buffer, offset)| start(&buffer.kind) + offset).collect();
+        let stream = device.stream()?;
+        let graph = capture(&program, &stream, &addresses)?;
+        let used = used_inputs(plan);
+        let instance =
+            Self { graph, stream, addresses, used, arena, ports, staging, status, uploading: false, program };
+        instance.status().store(0, Ordering::Relaxed);
+        Ok(instance)
+    }
+
+    /// What it runs.
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// The device memory that it and its program's constants take.
+    pub fn device_bytes(&self) -> usize {
+        self.bytes_in(MemoryKind::Device)
+    }
+
+    /// What would have been device memory, and lies on the host.
+    pub fn spilled_bytes(&self) -> usize {
+        self.bytes_in(MemoryKind::Mapped)
+    }
+
+    fn bytes_in(&self, kind: MemoryKind) -> usize {
+        [&self.arena, &self.ports, &self.program.0.constants].iter().map(|memory| memory.bytes_in(kind)).sum()
+    }
+
+    /// Runs from host tensors to host tensors, in the plan's order, and waits once.
+    pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.upload(inputs)?;
+        self.enqueue()?;
+        self.download()
+    }
+
+    /// Starts copying inputs to the device, where they stay for any number of launches.
+    pub fn upload(&mut self, inputs: &[Tensor]) -> Result<()> {
+        check_inputs(&self.program.plan().inputs, inputs)?;
+        if self.uploading {
+            self.wait()?;
+        }
+        self.uploading = true;
+        let (staged, on_device) = (self.staging.address(), self.ports.memory.address());
+        let (layout, staging) = (self.program.layout(), self.staging.host_mut().unwrap_or_default());
+        for ((port, tensor), _) in layout.plan.inputs.iter().zip(inputs).zip(&self.used).filter(|(_, used)| **used) {
+            let offsets = (layout.placement.offsets[port.buffer.0]..).step_by(STAGING_PIECE);
+            for (piece, offset) in tensor.bytes().chunks(STAGING_PIECE).zip(offsets) {
+                staging[offset..][..piece.len()].copy_from_slice(piece);
+                // SAFETY: the tensor fits its buffer, and staging is not touched again before a wait.
+                unsafe { self.stream.copy(on_device + offset, staged + offset, piece.len()) }?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs on the inputs last uploaded and waits, leaving the outputs on the device.
+    pub fn launch(&mut self) -> Result<()> {
+        self.enqueue()?;
+        self.wait()
+    }
+
+    fn enqueue(&mut self) -> Result<()> {
+        // SAFETY: the graph touches only this instance's memory and its program's, and dropping waits for it.
+        Ok(unsafe { self.stream.replay(&self.graph) }?)
+    }
+
+    /// Copies the outputs of the last launch to the host.
+    pub fn download(&mut self) -> Result<Vec<Tensor>> {
+        let program = self.program.clone();
+        let offset = |port: &Port| program.layout().placement.offsets[port.buffer.0];
+        let (staged, on_device) = (self.staging.address(), self.ports.memory.address());
+        for port in &program.plan().outputs {
+            // SAFETY: the output fits its buffer, and staging is read only after the wait.
+            unsafe { self.stream.copy(staged + offset(port), on_device + offset(port), port.ty.bytes()) }?;
+        }
+        self.wait()?;
+        let staging = self.staging.host().unwrap_or_default();
+        let tensor = |port: &Port| {
+            Ok(Tensor::from_bytes(port.ty.dtype, &port.ty.shape.hints(), &staging[offset(port)..][..port.ty.bytes()])?)
+        };
+        program.plan().outputs.iter().map(tensor).collect()
+    }
+
+    /// Waits for everything enqueued, and reports any fault since the last wait.
+    pub fn wait(&mut self) -> Result<()> {
+        let waited = self.stream.synchronize(self.program.0.waiting);
+        self.uploading = false;
+        let status = self.status().swap(0, Ordering::Relaxed) as usize;
+        waited?;
+        let Some(fault) = status.checked_sub(1) else { return Ok(()) };
+        Err(match self.program.plan().faults.get(fault) {
+            Some(message) => Error::Fault(message.clone()),
+            None => Error::Plan(format!("a kernel reported fault {fault}, which the plan does not have")),
+        })
+    }
+
+    pub(super) fn status(&self) -> &AtomicU32 {
+        // SAFETY: the word is aligned host memory that lives as long as `self`.
+        unsafe { AtomicU32::from_ptr(self.status.address() as *mut u32) }
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        // Memory must not be freed under work in flight. A failure here has no one to go to.
+        let _ = self.stream.synchronize(self.program.0.waiting);
+    }
+}
+
+fn used_inputs(plan: &Plan) -> Vec<bool> {
+    let mut read = vec![false; plan.buffers.len()];
+    plan.steps.iter().flat_map(|step| &step.reads).for_each(|region| read[region.buffer.0] = true);
+    plan.inputs.iter().map(|port| read[port.buffer.0]).collect()
+}
+
+fn check_inputs(ports: &[Port], inputs: &[Tensor]) -> Result<()> {
+    if inputs.len() != ports.len() {
+        return Err(Error::Mismatch(format!("the plan takes {} inputs, not {}", ports.len(), inputs.len())));
+    }
+    for (Port { name, ty, .. }, tensor) in ports.iter().zip(inputs) {
+        if tensor.dtype() != ty.dtype || tensor.shape() != ty.shape.hints() {
+            return Err(Error::Mismatch(format!("input {name:?} must be {ty}, not {}", tensor.ty())));
+        }
+    }
+    Ok(())
+}
+
+fn capture(program: &Program, origin: &Stream, addresses: &[usize]) -> Result<Graph> {
+    let (device, plan, schedule) = (program.device(), program.plan(), &program.layout().schedule);
+    let others = (1..schedule.streams).map(|_| device.stream()).collect::<ketch_device::Result<Vec<_>>>()?;
+    let events = (0..schedule.events).map(|_| device.event()).collect::<ketch_device::Result<Vec<_>>>()?;
+    let streams: Vec<_> = [origin].into_iter().chain(&others).collect();
+    let enqueue = |&(stream, action): &(usize, Action)| match action {
+        Action::Record(event) => streams[stream].record(&events[event]),
+        Action::Wait(event) => streams[stream].wait(&events[event]),
+        Action::Run(step) => {
+            let bound = Bound::new(plan, &plan.steps[step], &program.0.functions[step], addresses);
+            // SAFETY: a valid plan's regions lie in its buffers, and its schedule orders those that overlap.
+            unsafe { streams[stream].launch(&bound.launch()) }
+        }
+    };
+    Ok(origin.capture(&mut || schedule.actions.iter().try_for_each(enqueue))?)
+}

@@ -1,0 +1,25 @@
+//! The passes between a plan and a device.
+
+use super::{Placement, Result, Schedule, validate};
+use crate::plan::Plan;
+
+/// A plan with its streams and addresses decided. It prints as text.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    /// The plan.
+    pub plan: Plan,
+    /// Its streams and events.
+    pub schedule: Schedule,
+    /// Its buffers' offsets.
+    pub placement: Placement,
+}
+
+impl Layout {
+    /// Schedules a plan on at most `streams` streams, and places its buffers.
+    pub fn new(plan: Plan, streams: usize) -> Result<Self> {
+        validate::plan(&plan)?;
+        let schedule = Schedule::new(&plan, streams);
+        let placement = Placement::new(&plan, &schedule);
+        Ok(Self { plan, schedule, placement })
+    }
+}

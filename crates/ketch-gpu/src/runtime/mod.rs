@@ -1,0 +1,28 @@
+//! Takes a [`Plan`](crate::plan::Plan) and runs it.
+//!
+//! [`Layout`] decides streams and addresses, and [`Code`] compiles kernels; neither needs a GPU. A [`Program`] puts
+//! both on a device with the constants, and each [`Instance`] adds the memory and the graph of one run at a time.
+
+mod code;
+mod dump;
+mod error;
+mod instance;
+mod launch;
+mod layout;
+mod place;
+mod program;
+mod schedule;
+#[cfg(test)]
+mod tests;
+mod text;
+mod timing;
+mod validate;
+
+pub use code::{Code, Compiler, Progress};
+pub use dump::dump;
+pub use error::{Error, Result};
+pub use instance::Instance;
+pub use layout::Layout;
+pub use place::Placement;
+pub use program::{Options, Program};
+pub use schedule::{Action, Schedule};

@@ -1,0 +1,98 @@
+//! Programs and instances, on the simulator and, on request, on a GPU.
+
+use std::sync::Mutex;
+
+use ketch_device::{Device, Waiting};
+
+use super::plans::{FAULT, chain, chain_result, tensor};
+use crate::plan::Plan;
+use crate::runtime::{Error, Options, Program};
+
+macro_rules! on_each_device {
+    ($($test:ident),+ $(,)?) => {
+        mod sim {
+            $(#[test]
+            fn $test() {
+                super::$test(&ketch_device::Device::sim(Default::default()));
+            })+
+        }
+        mod cuda {
+            $(#[test]
+            #[ignore = "needs a GPU"]
+            fn $test() {
+                super::$test(&ketch_device::Device::cuda(0).unwrap());
+            })+
+        }
+    };
+}
+
+on_each_device!(
+    a_chain_runs_again_and_again,
+    threads_share_a_program,
+    a_fault_is_an_error_once,
+    wrong_inputs_are_named,
+    an_empty_plan_runs,
+    steps_can_be_timed,
+);
+
+fn program(device: &Device, plan: Plan) -> Program {
+    Program::new(device, plan, &Options::default(), &|_, _| ()).unwrap()
+}
+
+fn a_chain_runs_again_and_again(device: &Device) {
+    for waiting in [Waiting::Spin, Waiting::Sleep] {
+        let reports = Mutex::new(Vec::new());
+        let progress = |done, all| reports.lock().unwrap().push((done, all));
+        let program = Program::new(device, chain(5), &Options { waiting, ..Options::default() }, &progress).unwrap();
+        assert_eq!(reports.into_inner().unwrap(), [(0, 1), (1, 1)]);
+        let mut instance = program.instance().unwrap();
+        // One constant, an input, an output, and two scratch buffers that take turns.
+        assert_eq!((program.kernels(), instance.device_bytes()), (6, 5 * 256));
+        for start in [0, 100] {
+            let expected = [tensor((start..start + 64).map(|x| chain_result(5, x)))];
+            assert_eq!(instance.run(&[tensor(start..start + 64)]).unwrap(), expected);
+            instance.launch().unwrap();
+            assert_eq!(instance.download().unwrap(), expected);
+        }
+    }
+}
+
+fn threads_share_a_program(device: &Device) {
+    let program = &program(device, chain(3));
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            scope.spawn(move || {
+                for x in 10 * thread..10 * thread + 10 {
+                    let outputs = program.instance().unwrap().run(&[tensor([x; 64])]).unwrap();
+                    assert_eq!(outputs, [tensor([chain_result(3, x); 64])]);
+                }
+            });
+        }
+    });
+}
+
+fn a_fault_is_an_error_once(device: &Device) {
+    let mut instance = program(device, chain(0)).instance().unwrap();
+    assert!(matches!(instance.run(&[tensor([0xbad; 64])]), Err(Error::Fault(message)) if message == FAULT));
+    assert_eq!(instance.run(&[tensor([1; 64])]).unwrap(), [tensor([4; 64])]);
+}
+
+fn wrong_inputs_are_named(device: &Device) {
+    let mut instance = program(device, chain(0)).instance().unwrap();
+    assert_eq!(instance.run(&[]).unwrap_err().to_string(), "the plan takes 1 inputs, not 0");
+    assert_eq!(instance.run(&[tensor(0..3)]).unwrap_err().to_string(), "input \"x\" must be u32[64], not u32[3]");
+}
+
+fn an_empty_plan_runs(device: &Device) {
+    assert_eq!(program(device, Plan::default()).instance().unwrap().run(&[]).unwrap(), []);
+}
+
+fn steps_can_be_timed(device: &Device) {
+    let program = program(device, chain(2));
+    let (mut instance, steps) = (program.instance().unwrap(), &program.plan().steps);
+    instance.upload(&[tensor([0xbad; 64])]).unwrap();
+    let times = [instance.profile().unwrap(), instance.time(&[&steps[..1], &steps[1..]], 4).unwrap()];
+    assert_eq!(times.each_ref().map(Vec::len), [3, 2]);
+    assert!(times.iter().flatten().all(|time| !time.is_zero()));
+    assert_eq!(instance.run(&[tensor([1; 64])]).unwrap(), [tensor([chain_result(2, 1); 64])]);
+}

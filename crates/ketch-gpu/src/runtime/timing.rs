@@ -1,0 +1,86 @@
+//! Times steps on the device, for profiles and for tuning.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use ketch_device::Function;
+
+use super::launch::Bound;
+use super::program::load;
+use super::{Instance, Result, validate};
+use crate::plan::Step;
+
+/// A profile repeats a step for about this long, which hides the cost of starting a graph.
+const PROFILE_SPAN: Duration = Duration::from_micros(200);
+const MOST_COPIES: u128 = 32;
+/// A graph is timed this many times, unless that would take longer than `PATIENCE`.
+const ROUNDS: usize = 5;
+const PATIENCE: Duration = Duration::from_millis(5);
+
+impl Instance {
+    /// The device time of one pass over each candidate, from a graph of `copies` passes on one stream.
+    ///
+    /// A candidate is any steps over this plan's buffers: some of its own, or other ways to compute them. New kernels
+    /// are compiled in parallel. Outputs are unspecified afterwards, and faults are ignored.
+    pub fn time(&mut self, candidates: &[&[Step]], copies: usize) -> Result<Vec<Duration>> {
+        let program = &self.program;
+        let steps: Vec<_> = candidates.iter().copied().flatten().collect();
+        steps.iter().try_for_each(|step| validate::step(program.plan(), step))?;
+        let (_, functions) = load(program.device(), program.compiler(), &steps, program.code(), &|_, _| ())?;
+        let mut rest = functions.as_slice();
+        let time = |steps: &&[Step]| self.measure(steps, rest.split_off(..steps.len()).unwrap_or_default(), copies);
+        candidates.iter().map(time).collect()
+    }
+
+    /// Each step's device time on the inputs last uploaded, when it is repeated alone. Outputs are unspecified afterwards.
+    pub fn profile(&mut self) -> Result<Vec<Duration>> {
+        let (plan, functions) = (self.program.plan(), &self.program.0.functions);
+        let mut times = vec![Duration::ZERO; plan.steps.len()];
+        // In the order that the arena was laid out for, so that each step sees its real operands.
+        for step in self.program.layout().schedule.clocks().iter().map(|timed| timed.step) {
+            let measure = |copies| self.measure(&plan.steps[step..=step], &functions[step..=step], copies);
+            let once = measure(1)?;
+            let copies = (PROFILE_SPAN.as_nanos() / once.as_nanos().max(1)).min(MOST_COPIES);
+            times[step] = if copies > 1 { measure(copies as usize)? } else { once };
+        }
+        Ok(times)
+    }
+
+    fn measure(&self, steps: &[Step], functions: &[Arc<Function>], copies: usize) -> Result<Duration> {
+        let timed = self.replay_timed(steps, functions, copies.max(1));
+        // The functions may be unloaded once this returns.
+        let waited = self.stream.synchronize(self.program.0.waiting);
+        self.status().store(0, Ordering::Relaxed);
+        Ok(timed.and_then(|time| waited.map(|()| time))?)
+    }
+
+    fn replay_timed(
+        &self,
+        steps: &[Step],
+        functions: &[Arc<Function>],
+        copies: usize,
+    ) -> ketch_device::Result<Duration> {
+        let (device, plan, stream) = (self.program.device(), self.program.plan(), &self.stream);
+        let pairs = steps.iter().zip(functions);
+        let bound: Vec<_> = pairs.map(|(step, function)| Bound::new(plan, step, function, &self.addresses)).collect();
+        let passes = || (0..copies).flat_map(|_| &bound);
+        // SAFETY: the steps were checked against this instance's buffers, and run one after another.
+        let graph = stream.capture(&mut || passes().try_for_each(|step| unsafe { stream.launch(&step.launch()) }))?;
+        let marks = (0..=ROUNDS).map(|_| device.timed_event()).collect::<ketch_device::Result<Vec<_>>>()?;
+        // Back to back, so that from the second on the device does not wait for the host.
+        let replay = |rounds: usize| -> ketch_device::Result<Duration> {
+            stream.record(&marks[0])?;
+            for mark in &marks[1..=rounds] {
+                // SAFETY: as above, and the caller waits.
+                unsafe { stream.replay(&graph) }?;
+                stream.record(mark)?;
+            }
+            let times = marks[..=rounds].windows(2).map(|pair| pair[1].since(&pair[0]));
+            Ok(times.collect::<ketch_device::Result<Vec<_>>>()?.into_iter().min().unwrap_or_default())
+        };
+        // The first replay also pays for loading the graph.
+        let first = replay(1)?;
+        Ok(replay(if first < PATIENCE { ROUNDS } else { 1 })?.div_f64(copies as f64))
+    }
+}

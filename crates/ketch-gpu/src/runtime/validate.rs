@@ -1,0 +1,56 @@
+//! Checks that a plan names only what it has, so that later passes can index it freely.
+
+use super::{Error, Result};
+use crate::plan::{Argument, BufferKind, Plan, Region, Step, Work};
+
+pub fn plan(plan: &Plan) -> Result<()> {
+    for buffer in &plan.buffers {
+        if matches!(&buffer.kind, BufferKind::Constant(tensor) if tensor.bytes().len() > buffer.bytes) {
+            return Err(Error::Plan(format!("constant {:?} is larger than its buffer", buffer.name)));
+        }
+    }
+    let inputs = plan.inputs.iter().map(|port| (port, true));
+    for (port, is_input) in inputs.chain(plan.outputs.iter().map(|port| (port, false))) {
+        let fits = plan.buffers.get(port.buffer.0).is_some_and(|buffer| {
+            let kind = matches!((&buffer.kind, is_input), (BufferKind::Input, true) | (BufferKind::Output, false));
+            kind && port.ty.bytes() <= buffer.bytes
+        });
+        if !fits {
+            return Err(Error::Plan(format!("{:?} has no buffer of its kind and size", port.name)));
+        }
+    }
+    plan.steps.iter().try_for_each(|each| step(plan, each))
+}
+
+pub fn step(plan: &Plan, step: &Step) -> Result<()> {
+    let wrong = |what: String| Err(Error::Plan(format!("step {:?} {what}", step.name)));
+    for region in step.reads.iter().chain(&step.writes) {
+        let size = plan.buffers.get(region.buffer.0).map(|buffer| buffer.bytes);
+        if !size.zip(end(region)).is_some_and(|(size, end)| end <= size) {
+            return wrong(format!("touches {region}, which does not fit its buffer"));
+        }
+    }
+    for region in &step.writes {
+        let buffer = &plan.buffers[region.buffer.0];
+        if matches!(buffer.kind, BufferKind::Constant(_) | BufferKind::Input) {
+            return wrong(format!("writes {:?}, which may only be read", buffer.name));
+        }
+    }
+    let Work::Kernel(launch) = &step.work;
+    for argument in &launch.arguments {
+        if matches!(argument, Argument::Pointer { buffer, .. } if buffer.0 >= plan.buffers.len()) {
+            return wrong(format!("takes {argument}, which is no buffer"));
+        }
+    }
+    Ok(())
+}
+
+/// One past the last byte, unless the runs overlap or overflow.
+fn end(region: &Region) -> Option<usize> {
+    let Region { offset, run_bytes, stride, runs, .. } = *region;
+    match runs {
+        _ if runs == 0 || run_bytes == 0 => Some(0),
+        2.. if stride < run_bytes => None,
+        _ => (runs - 1).checked_mul(stride)?.checked_add(run_bytes)?.checked_add(offset),
+    }
+}
