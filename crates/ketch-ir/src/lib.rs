@@ -13,6 +13,7 @@ mod graph;
 mod op;
 mod polynomial;
 mod tensor;
+mod text;
 mod types;
 mod verify;
 

@@ -1,0 +1,168 @@
+//! How primitives and their attributes are spelled. Each table serves both writing and reading.
+
+use super::cursor::Cursor;
+use crate::{Binary, Combine, Compare, Dim, Error, Op, PadMode, Pool, Reduce, Result, Source, Unary, Window};
+
+trait Attribute: Sized {
+    fn write(&self) -> String;
+
+    fn read(cursor: &mut Cursor) -> Result<Self>;
+}
+
+trait Named: Sized {
+    fn from_name(name: &str) -> Option<Self>;
+}
+
+macro_rules! names {
+    ($($kind:ident { $($variant:ident $name:literal),+ })+) => {$(
+        impl Named for $kind {
+            fn from_name(name: &str) -> Option<Self> {
+                match name {
+                    $($name => Some(Self::$variant),)+
+                    _ => None,
+                }
+            }
+        }
+
+        impl Attribute for $kind {
+            fn write(&self) -> String {
+                match self { $(Self::$variant => $name,)+ }.to_owned()
+            }
+
+            fn read(cursor: &mut Cursor) -> Result<Self> {
+                cursor.word(concat!("one of", $(" ", $name),+), Self::from_name)
+            }
+        }
+    )+};
+}
+
+names! {
+    Unary {
+        Neg "neg", Abs "abs", Sign "sign", Not "not", Floor "floor", Ceil "ceil", Round "round", Sqrt "sqrt",
+        Exp "exp", Expm1 "expm1", Log "log", Log1p "log1p", Sin "sin", Cos "cos", Tan "tan", Asin "asin",
+        Acos "acos", Atan "atan", Sinh "sinh", Cosh "cosh", Tanh "tanh", Asinh "asinh", Acosh "acosh",
+        Atanh "atanh", Erf "erf", Sigmoid "sigmoid"
+    }
+    Binary {
+        Add "add", Sub "sub", Mul "mul", Div "div", Rem "rem", Mod "mod", Pow "pow", Max "max", Min "min",
+        And "and", Or "or", Xor "xor", ShiftLeft "shift_left", ShiftRight "shift_right"
+    }
+    Compare { Equal "equal", Less "less", LessOrEqual "less_or_equal" }
+    Reduce { Sum "sum", Mean "mean", Product "product", Max "max", Min "min" }
+    Pool { Sum "sum", Max "max" }
+    PadMode { Constant "constant", Edge "edge", Reflect "reflect", Wrap "wrap" }
+}
+
+macro_rules! attributes {
+    ($($kind:ty: $write:expr, $read:expr;)+) => {$(
+        impl Attribute for $kind {
+            fn write(&self) -> String {
+                let write: fn(&Self) -> String = $write;
+                write(self)
+            }
+
+            fn read(cursor: &mut Cursor) -> Result<Self> {
+                let read: fn(&mut Cursor) -> Result<Self> = $read;
+                read(cursor)
+            }
+        }
+    )+};
+}
+
+attributes! {
+    bool: Self::to_string, |cursor| cursor.literal();
+    usize: Self::to_string, |cursor| cursor.literal();
+    i64: Self::to_string, |cursor| cursor.literal();
+    Dim: Self::to_string, |cursor| cursor.dim();
+    // The only such attributes are the bits of floats.
+    u32: |&bits| format!("{:?}", f32::from_bits(bits)), |cursor| cursor.literal().map(f32::to_bits);
+    Combine: |combine| match combine {
+        Self::Replace => "replace".to_owned(),
+        Self::With(binary) => binary.write(),
+    }, |cursor| if cursor.eat("replace") { Ok(Self::Replace) } else { Binary::read(cursor).map(Self::With) };
+    Source: |source| match source {
+        Self::Axis(axis) => format!("axis{axis}"),
+        Self::Index(operand) => format!("index{operand}"),
+    }, |cursor| match () {
+        () if cursor.eat("axis") => cursor.literal().map(Self::Axis),
+        () if cursor.eat("index") => cursor.literal().map(Self::Index),
+        () => Err(cursor.wanted("`axis` or `index`")),
+    };
+}
+
+impl<T: Attribute> Attribute for Vec<T> {
+    fn write(&self) -> String {
+        format!("[{}]", self.iter().map(T::write).collect::<Vec<_>>().join(","))
+    }
+
+    fn read(cursor: &mut Cursor) -> Result<Self> {
+        cursor.list(T::read)
+    }
+}
+
+/// Each row is a name, the primitive as both a pattern and an expression, and its attributes in order.
+macro_rules! primitives {
+    ($($name:literal [$($op:tt)+] $($field:ident)*;)+) => {
+        /// A primitive's name, and its attributes with a space before each.
+        pub(super) fn write_op(op: &Op) -> (String, String) {
+            match op {
+                Op::Input(_) => ("input".to_owned(), String::new()),
+                Op::Constant(_) => ("constant".to_owned(), String::new()),
+                Op::Unary(unary) => (unary.write(), String::new()),
+                Op::Binary(binary) => (binary.write(), String::new()),
+                Op::Compare(compare) => (compare.write(), String::new()),
+                $($($op)+ => {
+                    let attributes: &[String] = &[$(format!(" {}={}", stringify!($field), $field.write())),*];
+                    ($name.to_owned(), attributes.concat())
+                })+
+            }
+        }
+
+        /// Reads the attributes of the primitive called `name`, which is neither an input nor a constant.
+        pub(super) fn read_op(name: &str, cursor: &mut Cursor) -> Result<Op> {
+            match name {
+                $($name => {
+                    $(
+                        cursor.expect(concat!(stringify!($field), "="))?;
+                        let $field = Attribute::read(cursor)?;
+                    )*
+                    Ok($($op)+)
+                })+
+                _ => Unary::from_name(name)
+                    .map(Op::Unary)
+                    .or(Binary::from_name(name).map(Op::Binary))
+                    .or(Compare::from_name(name).map(Op::Compare))
+                    .ok_or_else(|| Error::Invalid(format!("`{name}` is not a primitive"))),
+            }
+        }
+    };
+}
+
+primitives! {
+    "iota" [Op::Iota];
+    "size" [Op::Size(of)] of;
+    "select" [Op::Select];
+    "cast" [Op::Cast];
+    "bitcast" [Op::Bitcast];
+    "reshape" [Op::Reshape];
+    "transpose" [Op::Transpose(order)] order;
+    "broadcast" [Op::Broadcast];
+    "slice" [Op::Slice { starts, steps }] starts steps;
+    "pad" [Op::Pad { before, mode }] before mode;
+    "concat" [Op::Concat(axis)] axis;
+    "gather" [Op::Gather(sources)] sources;
+    "scatter" [Op::Scatter(sources, combine)] sources combine;
+    "reduce" [Op::Reduce(kind, axes)] kind axes;
+    "arg_reduce" [Op::ArgReduce { axis, largest, last }] axis largest last;
+    "scan" [Op::Scan(kind, axis)] kind axis;
+    "arg_sort" [Op::ArgSort { axis, descending }] axis descending;
+    "softmax" [Op::Softmax { axis, log }] axis log;
+    "normalize" [Op::Normalize { axes, center, epsilon }] axes center epsilon;
+    "matmul" [Op::MatMul];
+    "conv" [Op::Conv { window: Window { size, strides, dilations, before }, groups }]
+        size strides dilations before groups;
+    "conv_transpose" [Op::ConvTranspose { window: Window { size, strides, dilations, before }, groups }]
+        size strides dilations before groups;
+    "pool" [Op::Pool(kind, Window { size, strides, dilations, before })] kind size strides dilations before;
+    "attention" [Op::Attention { scale }] scale;
+}

@@ -1,0 +1,61 @@
+//! The text form reads back what it writes, and refuses the rest.
+
+use ketch_ir::{DType, Graph, Tensor};
+
+const SAMPLE: &str = r#"dim n = 7
+%0 = input "a \"name\"\n\u{1b}" : f32[n,2,2*n+1]
+%1 = constant [-0.0, inf, NaN, 1e-12] : f32[2,2,1] from "Conv \"stem\""
+%2 = conv %0, %1 size=[1] strides=[3] dilations=[1] before=[0] groups=1 : f32[n,2,div(2*n, 3)+1]
+%3 = slice %2 starts=[n-1,0,0] steps=[-1,1,1] : f32[min(n, 4),2,1]
+%4 = constant [9223372036854775807] : i64[1,1,1]
+%5 = gather %3, %4 sources=[axis0,index0,axis2] : f32[min(n, 4),1,1]
+%6 = normalize %5 axes=[0,1] center=true epsilon=1e-5 : f32[min(n, 4),1,1]
+%7 = less_or_equal %5, %6 : bool[min(n, 4),1,1]
+%8 = size of=-n+3 : i64[]
+output "y" = %7
+output "x" = %0
+"#;
+
+#[test]
+fn text_reads_back() {
+    assert_eq!(SAMPLE.parse::<Graph>().unwrap().to_string(), SAMPLE);
+}
+
+#[test]
+fn large_constants_are_abbreviated_unless_asked_for() {
+    let mut graph = Graph::default();
+    let value = graph.constant(Tensor::zeros(DType::U8, &[100]).unwrap());
+    assert_eq!(graph.to_string(), "%0 = constant [0, 0, 0, 0, ...] : u8[100]\n");
+    assert_eq!(format!("{graph:#}").parse::<Graph>().unwrap()[value], graph[value]);
+}
+
+#[test]
+fn errors_name_the_line_and_the_cause() {
+    let nested = format!("%x = iota : i64[{}", "min(".repeat(100_000));
+    for (text, cause) in [
+        ("\n%x = neg %y : f32[]", "line 2: expected the name of an earlier value"),
+        ("%x = frobnicate : f32[]", "`frobnicate` is not a primitive"),
+        ("%x = iota : i64[n]", "`n` is not a declared dim"),
+        ("%x = iota : f32[3]", "Iota cannot take () and give f32[3]"),
+        ("%x = iota : i64[3]\n%x = iota : i64[3]", "expected a new name"),
+        ("%x = constant [1, ...] : u8[99]", "abbreviated"),
+        ("%x = constant [256] : u8[]", "`256` is not a value of type u8"),
+        ("%x = constant [1] : u8[99999999999,99999999999]", "1 elements do not make"),
+        ("%x = input \"x : u8[]", "a closed string"),
+        (&nested, "nested"),
+    ] {
+        let error = text.parse::<Graph>().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn damaged_text_is_refused_or_gives_a_valid_graph() {
+    for position in 0..SAMPLE.len() {
+        for damage in ["", "-", "9999999999999999999", "é", "[", "\"", "%0", "*n", "\\"] {
+            if let Ok(graph) = [&SAMPLE[..position], damage, &SAMPLE[position + 1..]].concat().parse::<Graph>() {
+                ketch_ir::verify(&graph).unwrap();
+            }
+        }
+    }
+}
