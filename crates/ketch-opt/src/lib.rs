@@ -1,1 +1,58 @@
 //! Internal to Ketch: graph rewrites that know no device.
+//!
+//! A pass copies a graph node by node, offering each node to its rules. A rule is one pattern, and what it builds
+//! is offered to the rules in turn, so a rule sees operands that are already as simple as they get.
+
+#![forbid(unsafe_code)]
+
+mod matching;
+mod rewriter;
+mod rules;
+mod siblings;
+
+use ketch_ir::{Error, Graph, Result, verify};
+
+use rewriter::{Rewriter, Rule, without_dead_code};
+use rules::{affine, attention, concat, norms};
+
+/// The passes in order, each with the rules that it adds to those that are [`rules::ALWAYS`] applied.
+const PASSES: &[(&str, &[Rule])] = &[
+    ("simplify", &[]),
+    ("find norms and attention", &[norms::normalize, attention::attention, attention::shared_heads]),
+    ("fold scales", &[affine::as_scale_or_shift, affine::scale, affine::shift, concat::flatten]),
+];
+
+/// Simplifies a graph. Its inputs and outputs stay, and its results change only by rounding.
+///
+/// Afterwards a constant operand of `Add`, `Mul`, `Max` or `Min` is the second, a `Broadcast` comes after the views
+/// and elementwise work that can go before it, and constant weights of a product are a plain `Constant`.
+pub fn optimize(graph: &Graph) -> Result<Graph> {
+    PASSES.iter().try_fold(without_dead_code(graph)?, |graph, (name, rules)| {
+        checked(name, &graph, |graph| Rewriter::new(graph, rules).copy_all())
+    })
+}
+
+/// Joins the products that read one value into one wider product followed by slices. It takes an optimized graph.
+pub fn merge_siblings(graph: &Graph) -> Result<Graph> {
+    checked("merge siblings", graph, siblings::merge)
+}
+
+/// Runs a pass, drops what it left unused and verifies the rest, naming the pass if it is at fault.
+fn checked(name: &str, before: &Graph, pass: impl FnOnce(&Graph) -> Result<Graph>) -> Result<Graph> {
+    let run = || {
+        let after = without_dead_code(&pass(before)?)?;
+        verify(&after)?;
+        for ((output, old), (_, new)) in before.outputs().iter().zip(after.outputs()) {
+            let (old, new) = (&before[*old].ty, &after[*new].ty);
+            if old.dtype != new.dtype || !old.shape.equals(&new.shape) {
+                return Err(Error::Invalid(format!("output {output:?} was {old} and is now {new}")));
+            }
+        }
+        tracing::debug!("{name}: {} nodes became {}", before.len(), after.len());
+        Ok(after)
+    };
+    run().map_err(|error| match error {
+        Error::Invalid(message) => Error::Invalid(format!("the pass \"{name}\" broke the graph: {message}")),
+        Error::TooLarge(_) => error,
+    })
+}

@@ -1,0 +1,211 @@
+//! Copies a graph through a list of rules, sharing equal nodes.
+
+use std::collections::HashMap;
+use std::ops::Deref;
+
+use ketch_ir::{Binary, Dim, Graph, Node, Op, Origin, Result, Shape, Tensor, TensorType, Value};
+
+use crate::rules::ALWAYS;
+
+/// What a rule gives: the value that stands for the node, or `None` if the pattern does not match.
+pub type Rewritten = Result<Option<Value>>;
+
+/// Looks at a node whose operands are in the new graph, and may build something equal in its place.
+pub type Rule = fn(&mut Rewriter, &Node) -> Rewritten;
+
+/// Rules that set off rules stop at this depth, which bounds the stack and the work for each node.
+const DEEPEST: usize = 24;
+
+/// The bytes by which one pass may grow the constants.
+const GROWTH: usize = 1 << 28;
+
+/// A graph being built from another. It derefs to the new graph.
+pub struct Rewriter<'a> {
+    old: &'a Graph,
+    old_readers: Vec<usize>,
+    /// The new value for each old one so far.
+    copies: Vec<Value>,
+    rules: &'a [Rule],
+    graph: Graph,
+    /// For each new value, the readers of the old values that it stands for.
+    readers: Vec<usize>,
+    existing: HashMap<(Op, Vec<Value>, TensorType), Value>,
+    origin: Origin,
+    depth: usize,
+    growth_left: usize,
+}
+
+impl Deref for Rewriter<'_> {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        &self.graph
+    }
+}
+
+impl<'a> Rewriter<'a> {
+    pub fn new(old: &'a Graph, rules: &'a [Rule]) -> Self {
+        let mut old_readers: Vec<usize> = old.users().iter().map(Vec::len).collect();
+        old.outputs().iter().for_each(|(_, value)| old_readers[value.index()] += 1);
+        Self {
+            old,
+            old_readers,
+            copies: Vec::with_capacity(old.len()),
+            rules,
+            graph: Graph::new(old.scope().clone()),
+            readers: Vec::new(),
+            existing: HashMap::new(),
+            origin: Origin::default(),
+            depth: 0,
+            growth_left: GROWTH,
+        }
+    }
+
+    pub fn copy_all(self) -> Result<Graph> {
+        self.copy_with(|_, _| Ok(None))
+    }
+
+    /// Copies the old graph, except the values for which `replace` builds something else.
+    pub fn copy_with(mut self, mut replace: impl FnMut(&mut Self, Value) -> Rewritten) -> Result<Graph> {
+        let old = self.old;
+        for value in old.values() {
+            let node = &old[value];
+            self.set_origin(node.origin.clone());
+            let inputs: Vec<_> = node.inputs.iter().map(|&input| self.copy_of(input)).collect();
+            let copy = match (replace(&mut self, value)?, &node.op) {
+                (Some(replacement), _) => replacement,
+                (None, &Op::Input(position)) => self.graph.add_input(&old.inputs()[position].0, node.ty.clone())?,
+                (None, op) => self.emit(op.clone(), &inputs, node.ty.clone())?,
+            };
+            self.readers.resize(self.graph.len(), 0);
+            self.readers[copy.index()] += self.old_readers[value.index()];
+            self.copies.push(copy);
+        }
+        old.outputs().iter().for_each(|(name, value)| self.graph.add_output(name, self.copies[value.index()]));
+        Ok(self.graph)
+    }
+
+    /// The new value for an old one that has been copied.
+    pub fn copy_of(&self, old: Value) -> Value {
+        self.copies[old.index()]
+    }
+
+    /// How many nodes and outputs read a value. It may be too high, so it decides only what is worth doing.
+    pub fn readers(&self, value: Value) -> usize {
+        self.readers.get(value.index()).copied().unwrap_or(0)
+    }
+
+    pub fn is_shared(&self, value: Value) -> bool {
+        self.readers(value) > 1
+    }
+
+    /// Whether the constants may grow by this much, which is then counted.
+    pub fn may_grow(&mut self, bytes: usize) -> bool {
+        self.growth_left.checked_sub(bytes).map(|left| self.growth_left = left).is_some()
+    }
+
+    fn set_origin(&mut self, origin: Origin) -> Origin {
+        self.graph.set_origin(origin.clone());
+        std::mem::replace(&mut self.origin, origin)
+    }
+
+    /// Builds nodes that come from `origin`, not from the node being copied.
+    pub fn with_origin<T>(&mut self, origin: &Origin, build: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = self.set_origin(origin.clone());
+        let built = build(self);
+        self.set_origin(outer);
+        built
+    }
+
+    /// Adds a node, or whatever the rules make of it.
+    pub fn emit(&mut self, op: Op, inputs: &[Value], ty: TensorType) -> Result<Value> {
+        let node = Node { op, inputs: inputs.to_vec(), ty, origin: self.origin.clone() };
+        if self.depth < DEEPEST {
+            self.depth += 1;
+            let rewritten = ALWAYS.iter().chain(self.rules).find_map(|rule| rule(self, &node).transpose());
+            self.depth -= 1;
+            if let Some(rewritten) = rewritten {
+                return rewritten;
+            }
+        }
+        self.emit_as_is(node.op, node.inputs, node.ty)
+    }
+
+    /// Adds a node without asking the rules, unless there is an equal one.
+    pub fn emit_as_is(&mut self, op: Op, inputs: Vec<Value>, ty: TensorType) -> Result<Value> {
+        let key = (op, inputs, ty);
+        if let Some(&value) = self.existing.get(&key) {
+            return Ok(value);
+        }
+        let value = self.graph.push(key.0.clone(), &key.1, key.2.clone())?;
+        self.existing.insert(key, value);
+        Ok(value)
+    }
+
+    /// Adds `node` with other operands.
+    pub fn with_inputs(&mut self, node: &Node, inputs: &[Value]) -> Result<Value> {
+        self.emit(node.op.clone(), inputs, node.ty.clone())
+    }
+
+    /// Adds a node with the element type of its first operand.
+    pub fn shaped(&mut self, op: Op, inputs: &[Value], shape: Shape) -> Result<Value> {
+        self.emit(op, inputs, TensorType::new(self.dtype(inputs[0]), shape))
+    }
+
+    pub fn constant(&mut self, tensor: Tensor) -> Result<Value> {
+        let ty = tensor.ty();
+        self.emit(Op::Constant(tensor), &[], ty)
+    }
+
+    /// A constant with every element equal to `value`.
+    pub fn filled(&mut self, ty: &TensorType, value: f64) -> Result<Value> {
+        let scalar = self.constant(Tensor::scalar_of(ty.dtype, value).reshaped(&vec![1; ty.shape.len()])?)?;
+        self.broadcast(scalar, &ty.shape)
+    }
+
+    pub fn binary(&mut self, binary: Binary, a: Value, b: Value) -> Result<Value> {
+        self.emit(Op::Binary(binary), &[a, b], self[a].ty.clone())
+    }
+
+    pub fn reshape(&mut self, x: Value, shape: &Shape) -> Result<Value> {
+        self.shaped(Op::Reshape, &[x], shape.clone())
+    }
+
+    pub fn broadcast(&mut self, x: Value, shape: &Shape) -> Result<Value> {
+        self.shaped(Op::Broadcast, &[x], shape.clone())
+    }
+
+    pub fn transpose(&mut self, x: Value, order: Vec<usize>) -> Result<Value> {
+        let shape = order.iter().map(|&axis| &self.shape(x)[axis]).collect();
+        self.shaped(Op::Transpose(order), &[x], shape)
+    }
+
+    pub fn slice(&mut self, x: Value, starts: Vec<Dim>, steps: Vec<i64>, shape: Shape) -> Result<Value> {
+        self.shaped(Op::Slice { starts, steps }, &[x], shape)
+    }
+}
+
+/// The graph with only its inputs and what its outputs need.
+pub fn without_dead_code(old: &Graph) -> Result<Graph> {
+    let mut live = vec![false; old.len()];
+    old.inputs().iter().chain(old.outputs()).for_each(|(_, value)| live[value.index()] = true);
+    for value in old.values().rev() {
+        if live[value.index()] {
+            old[value].inputs.iter().for_each(|input| live[input.index()] = true);
+        }
+    }
+    let mut graph = Graph::new(old.scope().clone());
+    let mut copies: Vec<Value> = old.values().collect();
+    for value in old.values().filter(|value| live[value.index()]) {
+        let node = &old[value];
+        let inputs: Vec<_> = node.inputs.iter().map(|input| copies[input.index()]).collect();
+        graph.set_origin(node.origin.clone());
+        copies[value.index()] = match node.op {
+            Op::Input(position) => graph.add_input(&old.inputs()[position].0, node.ty.clone())?,
+            _ => graph.push(node.op.clone(), &inputs, node.ty.clone())?,
+        };
+    }
+    old.outputs().iter().for_each(|(name, value)| graph.add_output(name, copies[value.index()]));
+    graph.set_origin(Origin::default());
+    Ok(graph)
+}

@@ -1,0 +1,93 @@
+//! Folds the constant scales and shifts that follow a product, such as a batch norm, into its weights and one bias.
+//!
+//! This changes rounding, so it is done only after products, whose sums have no fixed order anyway. Elsewhere a
+//! model may rely on each step, as when it computes a position to round down.
+
+use ketch_ir::{Binary, DType, Graph, Node, Op, Result, Shape, Unary, Value};
+
+use super::constants::all_elements;
+use crate::matching::{Matching, fixed_count, require};
+use crate::rewriter::{Rewriter, Rewritten};
+
+/// Larger constants are masks or tricks of rounding, and might overflow when combined.
+fn is_tame(graph: &Graph, constant: Value) -> bool {
+    let largest = if graph.dtype(constant) == DType::F16 { 128.0 } else { 65536.0 };
+    all_elements(graph, constant, |value| value.abs() <= largest)
+}
+
+/// `x` and `c`, if the node is `x op c` with a constant for each channel, and `x` is `p`, `p * s`, `p + t` or
+/// `p * s + t` for a product `p`.
+fn after_product(graph: &Graph, node: &Node, binary: Binary) -> Option<[Value; 2]> {
+    (node.op == Op::Binary(binary) && node.ty.dtype.is_float()).then_some(())?;
+    let (x, c) = (node.inputs[0], node.inputs[1]);
+    let (mut product, mut constants) = (x, vec![c]);
+    for step in [Binary::Add, Binary::Mul] {
+        if let Some([operand, constant]) = graph.as_binary(product, step) {
+            product = operand;
+            constants.push(constant);
+        }
+    }
+    let axis = graph.channel_axis(product)?;
+    constants.iter().all(|&c| graph.per_channel(c, axis).is_some() && is_tame(graph, c)).then_some([x, c])
+}
+
+/// x - t = x + (-t) and x / s = x * (1 / s)
+pub fn as_scale_or_shift(r: &mut Rewriter, node: &Node) -> Rewritten {
+    if let Some([x, shift]) = after_product(r, node, Binary::Sub) {
+        let negated = r.emit(Op::Unary(Unary::Neg), &[shift], node.ty.clone())?;
+        return r.binary(Binary::Add, x, negated).map(Some);
+    }
+    require!(let Some([x, divisor]) = after_product(r, node, Binary::Div));
+    let one = r.filled(&node.ty, 1.0)?;
+    let reciprocal = r.binary(Binary::Div, one, divisor)?;
+    require!(is_tame(r, reciprocal));
+    r.binary(Binary::Mul, x, reciprocal).map(Some)
+}
+
+/// (x + t) + u = x + (t + u)
+pub fn shift(r: &mut Rewriter, node: &Node) -> Rewritten {
+    require!(let Some([shifted, u]) = after_product(r, node, Binary::Add));
+    require!(let (false, Some([x, t])) = (r.is_shared(shifted), r.as_binary(shifted, Binary::Add)));
+    let sum = r.binary(Binary::Add, t, u)?;
+    r.binary(Binary::Add, x, sum).map(Some)
+}
+
+/// (x + t) * s = x * s + t * s, (x * u) * s = x * (u * s) and product(x, w) * s = product(x, w * s)
+pub fn scale(r: &mut Rewriter, node: &Node) -> Rewritten {
+    require!(let Some([operand, s]) = after_product(r, node, Binary::Mul));
+    require!(!r.is_shared(operand));
+    let inner = r[operand].clone();
+    let (x, constant) = (inner.inputs[0], inner.inputs[1]);
+    match inner.op {
+        Op::Binary(binary) => {
+            let scaled = r.binary(Binary::Mul, constant, s)?;
+            let x = if binary == Binary::Add { r.binary(Binary::Mul, x, s)? } else { x };
+            r.binary(binary, x, scaled).map(Some)
+        }
+        _ => {
+            require!(r.as_constant(constant).is_some() && fixed_count(r.shape(constant)) != Some(0));
+            r.with_origin(&inner.origin, |r| {
+                let weights = scale_weights(r, &inner.op, constant, r.unbroadcast(s))?;
+                r.with_inputs(&inner, &[x, weights]).map(Some)
+            })
+        }
+    }
+}
+
+/// Multiplies the weights of each output channel by its scale.
+fn scale_weights(r: &mut Rewriter, product: &Op, weights: Value, scales: Value) -> Result<Value> {
+    let shape = r.shape(weights).clone();
+    // The weights as [groups, outer, channels of a group, inner].
+    let (groups, axis) = match *product {
+        Op::Conv { .. } => (1, 0),
+        Op::ConvTranspose { groups, .. } => (groups, 1),
+        _ => (1, shape.len() - 1),
+    };
+    let [outer, inner] = [&shape[..axis], &shape[axis + 1..]].map(|sizes| Shape(sizes.to_vec()).count());
+    let grouped = Shape(vec![groups.into(), outer.floor_div(groups), shape[axis].clone(), inner]);
+    let is_scalar = r.shape(scales).count() == 1;
+    let scales = r.reshape(scales, &if is_scalar { Shape::of(&[1; 4]) } else { grouped.with(1, 1).with(3, 1) })?;
+    let (weights, scales) = (r.reshape(weights, &grouped)?, r.broadcast(scales, &grouped)?);
+    let scaled = r.binary(Binary::Mul, weights, scales)?;
+    r.reshape(scaled, &shape)
+}

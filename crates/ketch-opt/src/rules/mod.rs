@@ -1,0 +1,40 @@
+//! The rules, by subject.
+
+pub mod affine;
+pub mod attention;
+mod broadcasts;
+pub mod concat;
+mod constants;
+mod elementwise;
+mod gather;
+pub mod norms;
+mod products;
+mod views;
+
+use crate::rewriter::Rule;
+
+/// The exact rules, which every pass applies. The first that matches wins.
+pub const ALWAYS: &[Rule] = &[
+    views::changes_nothing,
+    constants::compress,
+    broadcasts::view_first,
+    broadcasts::elementwise_first,
+    constants::fold,
+    views::chain,
+    views::transpose_of_ones,
+    elementwise::constant_second,
+    elementwise::neutral_operand,
+    elementwise::square,
+    elementwise::select,
+    elementwise::double_negation,
+    elementwise::cast_of_widening,
+    concat::drop_empty,
+    concat::join_slices,
+    concat::slice_of_part,
+    gather::narrow_indices,
+    gather::as_view,
+    products::shared_matrix,
+    products::dense_weights,
+    products::absorb_padding,
+    attention::zero_bias,
+];

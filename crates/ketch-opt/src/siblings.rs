@@ -1,0 +1,184 @@
+//! Joins products that read the same value, such as the projections to queries, keys and values.
+//!
+//! One wide product launches once and reads its input once. What every sibling then does alike is done once too,
+//! so that a target can fuse it into the product, and each sibling's result becomes a slice.
+
+use std::collections::{BTreeSet, HashMap};
+
+use ketch_cpu::reference::evaluate;
+use ketch_ir::{Binary, DType, Dim, Graph, Op, Result, Shape, Tensor, TensorType, Value};
+
+use crate::matching::Matching;
+use crate::rewriter::Rewriter;
+
+/// The most elementwise steps after a product that are looked at.
+const MOST_STEPS: usize = 32;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Operand {
+    /// The biased product is number 0, and the result of each step has the next number.
+    Computed(usize),
+    /// The next of the sibling's constants.
+    Constant,
+}
+
+/// What siblings must have in common.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Likeness {
+    input: Value,
+    op: Op,
+    weights: DType,
+    /// The product's type, with one channel.
+    ty: TensorType,
+    steps: Vec<(Op, Vec<Operand>, DType)>,
+}
+
+/// A product with constant weights, and the elementwise work on it alone.
+struct Sibling {
+    product: Value,
+    bias: Option<Value>,
+    constants: Vec<Value>,
+    /// The biased product and each step's result. Only the last is read elsewhere.
+    computed: Vec<Value>,
+}
+
+pub fn merge(graph: &Graph) -> Result<Graph> {
+    let mut users = graph.users();
+    // An output counts as a user of itself.
+    graph.outputs().iter().for_each(|&(_, value)| users[value.index()].push(value));
+    let mut families: HashMap<Likeness, Vec<Sibling>> = HashMap::new();
+    for (likeness, sibling) in graph.values().filter_map(|value| describe(graph, &users, value)) {
+        families.entry(likeness).or_default().push(sibling);
+    }
+    let mut by_eldest: HashMap<_, _> =
+        families.into_iter().filter(|family| family.1.len() > 1).map(|family| (family.1[0].product, family)).collect();
+
+    let mut slices = HashMap::new();
+    Rewriter::new(graph, &[]).copy_with(|r, value| {
+        if let Some((likeness, mut siblings)) = by_eldest.remove(&value) {
+            // Odd widths go last, so that the other slices start where wide loads can.
+            siblings.sort_by_key(|sibling| channels(graph, sibling.product) % 8 != 0);
+            slices.extend(join(r, graph, &likeness, &siblings)?);
+        }
+        Ok(slices.remove(&value))
+    })
+}
+
+/// The axis of a product's weights that holds its output channels.
+fn weight_axis(op: &Op) -> usize {
+    usize::from(*op == Op::MatMul)
+}
+
+fn channels(graph: &Graph, product: Value) -> usize {
+    let node = &graph[product];
+    graph.as_constant(node.inputs[1]).map_or(0, |weights| weights.shape()[weight_axis(&node.op)])
+}
+
+fn describe(graph: &Graph, users: &[Vec<Value>], product: Value) -> Option<(Likeness, Sibling)> {
+    let (node, axis) = (&graph[product], graph.channel_axis(product)?);
+    let weights = graph.as_constant(node.inputs[1]).filter(|weights| !weights.is_empty())?;
+    matches!((&node.op, weights.shape().len()), (Op::MatMul, 2) | (Op::Conv { groups: 1, .. }, _)).then_some(())?;
+    let is_constant = |value: Value| graph.per_channel(value, axis).is_some();
+
+    let (biased, bias) = match users[product.index()][..] {
+        [user] => match graph.as_binary(user, Binary::Add) {
+            Some([_, bias]) if is_constant(bias) => (user, Some(bias)),
+            _ => (product, None),
+        },
+        _ => (product, None),
+    };
+    let mut sibling = Sibling { product, bias, constants: Vec::new(), computed: vec![biased] };
+    let mut steps = Vec::new();
+    let mut waiting: BTreeSet<Value> = users[biased.index()].iter().copied().collect();
+    while let Some(user) = waiting.pop_first() {
+        if sibling.computed.contains(&user) || !graph[user].op.is_elementwise() {
+            continue;
+        }
+        (steps.len() < MOST_STEPS).then_some(())?;
+        // Elementwise work with anything else is better fused into a product of its own.
+        let operand = |&input: &Value| match sibling.computed.iter().position(|&value| value == input) {
+            Some(number) => Some(Operand::Computed(number)),
+            None => is_constant(input).then(|| {
+                sibling.constants.push(input);
+                Operand::Constant
+            }),
+        };
+        let operands = graph[user].inputs.iter().map(operand).collect::<Option<_>>()?;
+        steps.push((graph[user].op.clone(), operands, graph.dtype(user)));
+        sibling.computed.push(user);
+        waiting.extend(&users[user.index()]);
+    }
+
+    let (result, inner) = sibling.computed.split_last()?;
+    let is_inner = |value: &Value| users[value.index()].iter().all(|u| u != value && sibling.computed.contains(u));
+    // A product of its own writes straight into its part of a concatenation.
+    let joins = |user: &Value| matches!(graph[*user].op, Op::Concat(_));
+    let leads_to_join = |user: &Value| {
+        user != result && (joins(user) || (graph[*user].op == Op::Reshape && users[user.index()].iter().any(joins)))
+    };
+    (inner.iter().all(is_inner) && !users[result.index()].iter().any(leads_to_join)).then_some(())?;
+    let ty = TensorType::new(node.ty.dtype, node.ty.shape.with(axis, 1));
+    Some((Likeness { input: node.inputs[0], op: node.op.clone(), weights: weights.dtype(), ty, steps }, sibling))
+}
+
+/// Builds the wide product, and gives each sibling's old result with the slice that stands for it.
+fn join(r: &mut Rewriter, old: &Graph, likeness: &Likeness, siblings: &[Sibling]) -> Result<Vec<(Value, Value)>> {
+    let first = &siblings[0];
+    let rank = likeness.ty.shape.len();
+    let axis = if likeness.op == Op::MatMul { rank - 1 } else { 1 };
+    let widths: Vec<usize> = siblings.iter().map(|sibling| channels(old, sibling.product)).collect();
+    let shape = likeness.ty.shape.with(axis, widths.iter().sum::<usize>());
+    // One constant from each sibling, side by side. A missing one is zero.
+    let widen = |r: &mut Rewriter, dtype: DType, constant: &dyn Fn(&Sibling) -> Option<Value>| {
+        let row = |(sibling, &width): (&Sibling, &usize)| {
+            let ty = TensorType::new(dtype, Shape::of(&vec![1; rank]).with(axis, width));
+            match constant(sibling).and_then(|value| old.stored(value)) {
+                Some(stored) => evaluate(&Op::Broadcast, &[stored], &ty),
+                None => Tensor::zeros(dtype, &ty.shape.hints()),
+            }
+        };
+        let rows = siblings.iter().zip(&widths).map(row).collect::<Result<Vec<_>>>()?;
+        let joined = r.constant(concatenated(&rows.iter().collect::<Vec<_>>(), axis)?)?;
+        r.broadcast(joined, &shape)
+    };
+
+    let weights: Vec<_> = siblings.iter().flat_map(|sibling| old.as_constant(old[sibling.product].inputs[1])).collect();
+    let weights = r.constant(concatenated(&weights, weight_axis(&likeness.op))?)?;
+    let ty = TensorType::new(likeness.ty.dtype, shape.clone());
+    let product = r.emit(likeness.op.clone(), &[r.copy_of(likeness.input), weights], ty)?;
+    let bias = widen(r, likeness.ty.dtype, &|sibling| sibling.bias)?;
+    let mut computed = vec![r.with_origin(&old[first.computed[0]].origin, |r| r.binary(Binary::Add, product, bias))?];
+    let mut constants = 0;
+    for (op, operands, dtype) in &likeness.steps {
+        let mut inputs = Vec::new();
+        for operand in operands {
+            inputs.push(match *operand {
+                Operand::Computed(number) => computed[number],
+                Operand::Constant => {
+                    constants += 1;
+                    let dtype = old.dtype(first.constants[constants - 1]);
+                    widen(r, dtype, &|sibling| Some(sibling.constants[constants - 1]))?
+                }
+            });
+        }
+        let origin = &old[first.computed[computed.len()]].origin;
+        computed.push(r.with_origin(origin, |r| r.emit(op.clone(), &inputs, TensorType::new(*dtype, shape.clone())))?);
+    }
+
+    let (last, mut starts) = (likeness.steps.len(), vec![Dim::fixed(0); rank]);
+    let slice = |(sibling, &width): (&Sibling, &usize)| {
+        let (result, here) = (sibling.computed[last], starts.clone());
+        starts[axis] = &starts[axis] + width;
+        let origin = &old[sibling.product].origin;
+        Ok((
+            result,
+            r.with_origin(origin, |r| r.slice(computed[last], here, vec![1; rank], old.shape(result).clone()))?,
+        ))
+    };
+    siblings.iter().zip(&widths).map(slice).collect()
+}
+
+fn concatenated(parts: &[&Tensor], axis: usize) -> Result<Tensor> {
+    let length: usize = parts.iter().map(|part| part.shape()[axis]).sum();
+    evaluate(&Op::Concat(axis), parts, &TensorType::new(parts[0].dtype(), parts[0].ty().shape.with(axis, length)))
+}
