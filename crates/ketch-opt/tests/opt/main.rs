@@ -1,0 +1,3 @@
+//! The passes give the forms that they promise, and keep the reference's results.
+
+mod random;

@@ -1,0 +1,118 @@
+//! A graph with inputs, and what the reference makes of them.
+
+use std::fmt::Display;
+use std::ops::Range;
+
+use fastrand::Rng;
+use ketch_cpu::reference;
+use ketch_ir::{DType, Element, Graph, Tensor, with_element};
+
+use crate::generate::generate;
+use crate::{Recipe, compare, tolerance};
+
+/// One test of a target or a pass.
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// What the graph or its inputs were made from.
+    pub seed: u64,
+    /// The graph to run.
+    pub graph: Graph,
+    /// One tensor for each input.
+    pub inputs: Vec<Tensor>,
+    /// The reference's outputs.
+    pub expected: Vec<Tensor>,
+    /// For [`compare`]. It follows the narrowest float in the graph and the recipe's storage.
+    pub tolerance: f64,
+}
+
+impl Case {
+    /// A random graph, the same for the same seed and recipe.
+    pub fn random(seed: u64, recipe: &Recipe) -> Self {
+        let (graph, inputs) = generate(seed, recipe);
+        Self::new(seed, graph, inputs).stored_as(recipe.storage)
+    }
+
+    /// A graph in its text form, with inputs from [`random_tensor`].
+    pub fn from_text(text: &str) -> Self {
+        Self::from_graph(text.parse().unwrap_or_else(|error| panic!("{error}\n{text}")))
+    }
+
+    /// A graph with inputs from [`random_tensor`].
+    pub fn from_graph(graph: Graph) -> Self {
+        let input = |(seed, (_, value)): (u64, &(String, _))| {
+            random_tensor(seed, graph.dtype(*value), &graph.shape(*value).hints())
+        };
+        let inputs = (0..).zip(graph.inputs()).map(input).collect();
+        Self::new(0, graph, inputs)
+    }
+
+    fn new(seed: u64, graph: Graph, inputs: Vec<Tensor>) -> Self {
+        let expected = reference::run(&graph, &inputs).unwrap_or_else(|error| panic!("seed {seed}: {error}\n{graph}"));
+        let tolerance = graph.values().map(|value| tolerance(graph.dtype(value))).fold(0.0, f64::max);
+        Self { seed, graph, inputs, expected, tolerance }
+    }
+
+    /// Allows for a target that keeps floats in this type between kernels.
+    pub fn stored_as(mut self, storage: DType) -> Self {
+        self.tolerance = self.tolerance.max(tolerance(storage));
+        self
+    }
+
+    /// Panics, with the seed and the graph, unless `run` gives the expected outputs.
+    #[track_caller]
+    pub fn check<E: Display>(&self, run: impl FnOnce(&Self) -> Result<Vec<Tensor>, E>) {
+        let _shown = ShowOnPanic(self);
+        let outputs = run(self).unwrap_or_else(|error| panic!("{error}"));
+        assert_eq!(outputs.len(), self.expected.len(), "the number of outputs");
+        for ((actual, expected), (name, value)) in outputs.iter().zip(&self.expected).zip(self.graph.outputs()) {
+            if let Err(fault) = compare(actual, expected, self.tolerance) {
+                panic!("output {name:?} ({value}) is wrong: {fault}");
+            }
+        }
+    }
+}
+
+struct ShowOnPanic<'a>(&'a Case);
+
+impl Drop for ShowOnPanic<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("KETCH_SEEDS={} fails on this graph:\n{}", self.0.seed, self.0.graph);
+        }
+    }
+}
+
+/// The first `count` seeds, or those that `KETCH_SEEDS` names.
+pub fn seeds(count: u64) -> Range<u64> {
+    let Ok(text) = std::env::var("KETCH_SEEDS") else { return 0..count };
+    let number = |text: &str| text.parse::<u64>().expect("KETCH_SEEDS is a number or a range such as 0..100");
+    text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+}
+
+/// Checks that `run` gives the reference's outputs for the random graph of each of the [`seeds`].
+#[track_caller]
+pub fn check_random_graphs<E: Display>(
+    count: u64,
+    recipe: &Recipe,
+    mut run: impl FnMut(&Case) -> Result<Vec<Tensor>, E>,
+) {
+    for seed in seeds(count) {
+        Case::random(seed, recipe).check(&mut run);
+    }
+}
+
+/// Floats between -1 and 1, integers from 0 to 9, or booleans.
+pub fn random_tensor(seed: u64, dtype: DType, shape: &[usize]) -> Tensor {
+    let mut rng = Rng::with_seed(seed);
+    tensor_from(dtype, shape, || match dtype {
+        DType::Bool => rng.u8(0..2).into(),
+        _ if dtype.is_float() => rng.f64() * 2.0 - 1.0,
+        _ => rng.u8(0..10).into(),
+    })
+}
+
+pub(crate) fn tensor_from(dtype: DType, shape: &[usize], mut element: impl FnMut() -> f64) -> Tensor {
+    let count: usize = shape.iter().product();
+    with_element!(dtype, T => Tensor::new(shape, &(0..count).map(|_| <T as Element>::from_f64(element())).collect::<Vec<_>>()))
+        .expect("the elements fill the shape")
+}
