@@ -25,3 +25,23 @@ pub use memory::{Memory, MemoryKind};
 pub use sim::Simulation;
 pub use stream::{Event, Graph, Node, Stream, Waiting};
 pub use toolchain::{Request, Toolchain};
+
+/// Runs each function, which takes a device, as one test on the simulator and one on a GPU.
+#[macro_export]
+macro_rules! on_each_device {
+    ($($test:ident),+ $(,)?) => {
+        mod sim {
+            $(#[test]
+            fn $test() {
+                super::$test(&$crate::Device::sim(Default::default()));
+            })+
+        }
+        mod cuda {
+            $(#[test]
+            #[ignore = "needs a GPU"]
+            fn $test() {
+                super::$test(&$crate::Device::cuda(0).unwrap());
+            })+
+        }
+    };
+}

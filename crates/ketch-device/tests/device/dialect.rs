@@ -1,7 +1,7 @@
 //! Each name of the kernel dialect means the same on every device.
 
 use half::{bf16, f16};
-use ketch_device::Device;
+use ketch_device::{Device, on_each_device};
 
 use crate::harness::{Kernel, WARP};
 
@@ -83,9 +83,8 @@ fn math_functions_are_there(device: &Device) {
 /// A 16x16 product of row-major tiles, with the fragments that the PTX manual gives.
 fn tiles_multiply(device: &Device) {
     let element = |i: usize| (i * i % 13) as f32 - 6.0;
-    let narrow: [(_, fn(f32) -> u16); 2] =
-        [("f16", |v| f16::from_f32(v).to_bits()), ("bf16", |v| bf16::from_f32(v).to_bits())];
-    for (name, narrow) in &narrow[..if device.facts().arch.has_bf16_matrices() { 2 } else { 1 }] {
+    for name in &["f16", "bf16"][..if device.facts().arch.has_bf16_matrices() { 2 } else { 1 }] {
+        let narrow = |v| if *name == "f16" { f16::from_f32(v).to_bits() } else { bf16::from_f32(v).to_bits() };
         let body = format!(
             "copy_async(shared + 4 * t, in + 4 * t, true); copy_async(shared + 128 + 4 * t, in + 128 + 4 * t, true);
             commit_copies(); wait_for_copies<0>(); sync_block();
