@@ -1,6 +1,6 @@
 //! Compiles a plan's kernels, which needs no GPU.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ketch_device::{Arch, Cache, Key, Request, Toolchain};
@@ -26,11 +26,17 @@ pub struct Compiler {
     pub cache: Cache,
 }
 
-/// The kernels of some steps, each once, in order of first use.
-pub(super) fn distinct_kernels<'a>(steps: impl IntoIterator<Item = &'a Step>) -> Vec<&'a Kernel> {
-    let mut seen = HashSet::new();
-    let kernels = steps.into_iter().map(|Step { work: Work::Kernel(launch), .. }| &launch.kernel);
-    kernels.filter(|kernel| seen.insert(*kernel)).collect()
+/// The kernels of some steps, each once in order of first use, and each step's position among them.
+pub(super) fn distinct_kernels<'a>(steps: impl IntoIterator<Item = &'a Step>) -> (Vec<&'a Kernel>, Vec<usize>) {
+    let (mut kernels, mut positions) = (Vec::new(), HashMap::new());
+    let position = |Step { work: Work::Kernel(launch), .. }: &'a Step| {
+        *positions.entry(&launch.kernel).or_insert_with(|| {
+            kernels.push(&launch.kernel);
+            kernels.len() - 1
+        })
+    };
+    let by_step = steps.into_iter().map(position).collect();
+    (kernels, by_step)
 }
 
 impl Compiler {
@@ -44,7 +50,7 @@ impl Compiler {
 
     /// The code of all these steps and no more, compiled in parallel. If `earlier` has it all, no compiler is needed.
     pub fn compile(&self, steps: &[Step], earlier: &Code, progress: Progress<'_>) -> Result<Code> {
-        Ok(self.compile_each(&distinct_kernels(steps), earlier, progress)?.into_iter().collect())
+        Ok(self.compile_each(&distinct_kernels(steps).0, earlier, progress)?.into_iter().collect())
     }
 
     pub(super) fn compile_each(

@@ -2,12 +2,12 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use ketch_device::{Graph, Memory, MemoryKind, Stream};
+use ketch_device::{Event, Memory, MemoryKind, Stream};
 use ketch_ir::Tensor;
 
-use super::launch::Bound;
 use super::program::Allocation;
-use super::{Action, Error, Program, Result};
+use super::recording::Recording;
+use super::{DeviceSlice, Error, Program, Result, binding};
 use crate::plan::{BufferKind, Plan, Port};
 
 /// Inputs are staged in pieces of this size, so that the host copies one while the device fetches the last.
@@ -15,9 +15,10 @@ const STAGING_PIECE: usize = 512 << 10;
 
 /// Runs a [`Program`], one run at a time. A steady run allocates nothing on the device.
 pub struct Instance {
-    graph: Graph,
+    recording: Recording,
+    target: Target,
     pub(super) stream: Stream,
-    /// By buffer.
+    /// By buffer, with its own inputs and outputs.
     pub(super) addresses: Vec<usize>,
     /// By input: whether any step reads it.
     used: Vec<bool>,
@@ -29,7 +30,19 @@ pub struct Instance {
     status: Memory,
     /// Whether the device may still be reading `staging`.
     uploading: bool,
+    /// The end of the last run on a caller's stream, and whether nothing has waited for that since.
+    lent: Event,
+    is_lent: bool,
     pub(super) program: Program,
+}
+
+/// The inputs and outputs that the graph points at.
+#[derive(PartialEq)]
+enum Target {
+    Own,
+    /// The inputs', then the outputs'.
+    Callers(Vec<DeviceSlice>),
+    Unknown,
 }
 
 impl Instance {
@@ -49,10 +62,21 @@ impl Instance {
         let addresses: Vec<_> =
             plan.buffers.iter().zip(&placement.offsets).map(|(buffer, offset)| start(&buffer.kind) + offset).collect();
         let stream = device.stream()?;
-        let graph = capture(&program, &stream, &addresses)?;
-        let used = used_inputs(plan);
-        let instance =
-            Self { graph, stream, addresses, used, arena, ports, staging, status, uploading: false, program };
+        let instance = Self {
+            recording: Recording::capture(&program, &stream, &addresses)?,
+            target: Target::Own,
+            stream,
+            addresses,
+            used: used_inputs(plan),
+            arena,
+            ports,
+            staging,
+            status,
+            uploading: false,
+            lent: device.event()?,
+            is_lent: false,
+            program,
+        };
         instance.status().store(0, Ordering::Relaxed);
         Ok(instance)
     }
@@ -86,7 +110,7 @@ impl Instance {
     /// Starts copying inputs to the device, where they stay for any number of launches.
     pub fn upload(&mut self, inputs: &[Tensor]) -> Result<()> {
         check_inputs(&self.program.plan().inputs, inputs)?;
-        if self.uploading {
+        if self.uploading || self.is_lent {
             self.wait()?;
         }
         self.uploading = true;
@@ -110,8 +134,60 @@ impl Instance {
     }
 
     fn enqueue(&mut self) -> Result<()> {
+        self.reclaim()?;
+        if self.target != Target::Own {
+            self.retarget(Target::Own, self.addresses.clone())?;
+        }
         // SAFETY: the graph touches only this instance's memory and its program's, and dropping waits for it.
-        Ok(unsafe { self.stream.replay(&self.graph) }?)
+        Ok(unsafe { self.stream.replay(&self.recording.graph) }?)
+    }
+
+    /// Enqueues a run on the caller's stream and buffers, with no copy and no waiting.
+    ///
+    /// An output may share memory with an input wherever the plan has read the one before it writes the other. Runs
+    /// of one instance never overlap, whatever their streams. A fault is reported by [`Self::wait`], or else by the
+    /// first call after that run has ended.
+    ///
+    /// # Safety
+    /// The buffers stay allocated until the run has ended, and no work that is not ordered against it races with it.
+    pub unsafe fn enqueue_on(
+        &mut self,
+        stream: &Stream,
+        inputs: &[DeviceSlice],
+        outputs: &[DeviceSlice],
+    ) -> Result<()> {
+        self.take_fault()?;
+        let plan = self.program.plan();
+        check_count("inputs", &plan.inputs, inputs.len())?;
+        check_count("outputs", &plan.outputs, outputs.len())?;
+        if !matches!(&self.target, Target::Callers(slices) if slices.iter().eq(inputs.iter().chain(outputs))) {
+            let slices = [inputs, outputs].concat();
+            binding::check(&self.program, &slices)?;
+            let mut addresses = self.addresses.clone();
+            for (port, slice) in plan.inputs.iter().chain(&plan.outputs).zip(&slices) {
+                addresses[port.buffer.0] = slice.address;
+            }
+            self.retarget(Target::Callers(slices), addresses)?;
+        }
+        if self.is_lent {
+            stream.wait(&self.lent)?;
+        }
+        // SAFETY: the buffers were checked against the plan, the caller keeps them alive, and dropping waits for the rest.
+        unsafe { stream.replay(&self.recording.graph) }?;
+        self.is_lent = true;
+        Ok(stream.record(&self.lent)?)
+    }
+
+    fn retarget(&mut self, target: Target, addresses: Vec<usize>) -> Result<()> {
+        self.target = Target::Unknown;
+        self.recording.point_at(&self.program, addresses)?;
+        self.target = target;
+        Ok(())
+    }
+
+    /// Waits for any run on a caller's stream, so that the arena is free.
+    pub(super) fn reclaim(&mut self) -> Result<()> {
+        if self.is_lent { self.wait() } else { Ok(()) }
     }
 
     /// Copies the outputs of the last launch to the host.
@@ -133,11 +209,20 @@ impl Instance {
 
     /// Waits for everything enqueued, and reports any fault since the last wait.
     pub fn wait(&mut self) -> Result<()> {
+        if self.is_lent {
+            self.stream.wait(&self.lent)?;
+        }
         let waited = self.stream.synchronize(self.program.0.waiting);
-        self.uploading = false;
-        let status = self.status().swap(0, Ordering::Relaxed) as usize;
-        waited?;
+        (self.uploading, self.is_lent) = (false, false);
+        let fault = self.take_fault();
+        waited.map_err(Error::from).and(fault)
+    }
+
+    fn take_fault(&self) -> Result<()> {
+        // A run may be in flight, so the word is cleared only once it is known to hold a fault.
+        let status = self.status().load(Ordering::Relaxed) as usize;
         let Some(fault) = status.checked_sub(1) else { return Ok(()) };
+        self.status().store(0, Ordering::Relaxed);
         Err(match self.program.plan().faults.get(fault) {
             Some(message) => Error::Fault(message.clone()),
             None => Error::Plan(format!("a kernel reported fault {fault}, which the plan does not have")),
@@ -153,7 +238,7 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         // Memory must not be freed under work in flight. A failure here has no one to go to.
-        let _ = self.stream.synchronize(self.program.0.waiting);
+        let _ = self.wait();
     }
 }
 
@@ -163,31 +248,19 @@ fn used_inputs(plan: &Plan) -> Vec<bool> {
     plan.inputs.iter().map(|port| read[port.buffer.0]).collect()
 }
 
-fn check_inputs(ports: &[Port], inputs: &[Tensor]) -> Result<()> {
-    if inputs.len() != ports.len() {
-        return Err(Error::Mismatch(format!("the plan takes {} inputs, not {}", ports.len(), inputs.len())));
+fn check_count(kind: &str, ports: &[Port], given: usize) -> Result<()> {
+    if given == ports.len() {
+        return Ok(());
     }
+    Err(Error::Mismatch(format!("the number of {kind} must be {}, not {given}", ports.len())))
+}
+
+fn check_inputs(ports: &[Port], inputs: &[Tensor]) -> Result<()> {
+    check_count("inputs", ports, inputs.len())?;
     for (Port { name, ty, .. }, tensor) in ports.iter().zip(inputs) {
         if tensor.dtype() != ty.dtype || tensor.shape() != ty.shape.hints() {
             return Err(Error::Mismatch(format!("input {name:?} must be {ty}, not {}", tensor.ty())));
         }
     }
     Ok(())
-}
-
-fn capture(program: &Program, origin: &Stream, addresses: &[usize]) -> Result<Graph> {
-    let (device, plan, schedule) = (program.device(), program.plan(), &program.layout().schedule);
-    let others = (1..schedule.streams).map(|_| device.stream()).collect::<ketch_device::Result<Vec<_>>>()?;
-    let events = (0..schedule.events).map(|_| device.event()).collect::<ketch_device::Result<Vec<_>>>()?;
-    let streams: Vec<_> = [origin].into_iter().chain(&others).collect();
-    let enqueue = |&(stream, action): &(usize, Action)| match action {
-        Action::Record(event) => streams[stream].record(&events[event]),
-        Action::Wait(event) => streams[stream].wait(&events[event]),
-        Action::Run(step) => {
-            let bound = Bound::new(plan, &plan.steps[step], &program.0.functions[step], addresses);
-            // SAFETY: a valid plan's regions lie in its buffers, and its schedule orders those that overlap.
-            unsafe { streams[stream].launch(&bound.launch()) }
-        }
-    };
-    Ok(origin.capture(&mut || schedule.actions.iter().try_for_each(enqueue))?)
 }

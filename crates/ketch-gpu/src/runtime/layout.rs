@@ -1,6 +1,6 @@
 //! The passes between a plan and a device.
 
-use super::{Placement, Result, Schedule, validate};
+use super::{Error, Placement, Result, Schedule, race, validate};
 use crate::plan::Plan;
 
 /// A plan with its streams and addresses decided. It prints as text.
@@ -15,11 +15,13 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Schedules a plan on at most `streams` streams, and places its buffers.
+    /// Schedules a plan on at most `streams` streams, places its buffers, and checks that nothing races.
     pub fn new(plan: Plan, streams: usize) -> Result<Self> {
         validate::plan(&plan)?;
         let schedule = Schedule::new(&plan, streams);
         let placement = Placement::new(&plan, &schedule);
-        Ok(Self { plan, schedule, placement })
+        let layout = Self { plan, schedule, placement };
+        race::check(&layout).map_err(|hazard| Error::Plan(hazard.describe(&layout.plan)))?;
+        Ok(layout)
     }
 }

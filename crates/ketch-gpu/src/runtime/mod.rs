@@ -3,14 +3,19 @@
 //! [`Layout`] decides streams and addresses, and [`Code`] compiles kernels; neither needs a GPU. A [`Program`] puts
 //! both on a device with the constants, and each [`Instance`] adds the memory and the graph of one run at a time.
 
+mod binding;
+mod branches;
 mod code;
 mod dump;
 mod error;
 mod instance;
 mod launch;
 mod layout;
+mod overlap;
 mod place;
 mod program;
+mod race;
+mod recording;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -18,6 +23,7 @@ mod text;
 mod timing;
 mod validate;
 
+pub use binding::DeviceSlice;
 pub use code::{Code, Compiler, Progress};
 pub use dump::dump;
 pub use error::{Error, Result};

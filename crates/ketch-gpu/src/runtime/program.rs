@@ -1,6 +1,5 @@
 //! A plan made ready on a device: what all its runs share.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -8,7 +7,7 @@ use ketch_device::{Cache, Device, Function, Memory, MemoryKind, Waiting};
 
 use super::code::distinct_kernels;
 use super::{Code, Compiler, Error, Instance, Layout, Progress, Result};
-use crate::plan::{BufferKind, Kernel, Plan, Step, Work};
+use crate::plan::{BufferKind, Plan, Step, Work};
 
 /// How to prepare and run a plan.
 #[derive(Clone, Debug)]
@@ -56,7 +55,12 @@ impl Program {
         Self::with_layout(device, Layout::new(plan, options.streams)?, options, progress)
     }
 
-    fn with_layout(device: &Device, layout: Layout, options: &Options, progress: Progress<'_>) -> Result<Self> {
+    pub(super) fn with_layout(
+        device: &Device,
+        layout: Layout,
+        options: &Options,
+        progress: Progress<'_>,
+    ) -> Result<Self> {
         let facts = device.facts();
         let compiler = Compiler { toolchain: facts.toolchain, arch: facts.arch, cache: options.cache.clone() };
         let limit = options.memory_limit.unwrap_or(usize::MAX);
@@ -116,20 +120,18 @@ pub(super) fn load(
     earlier: &Code,
     progress: Progress<'_>,
 ) -> Result<(Code, Vec<Arc<Function>>)> {
-    let launches = || steps.iter().map(|Step { work: Work::Kernel(launch), .. }| launch);
-    let mut shared_bytes: HashMap<&Kernel, usize> = HashMap::new();
-    for launch in launches() {
-        let most = shared_bytes.entry(&launch.kernel).or_default();
-        *most = launch.shared_bytes.max(*most);
+    let (kernels, by_step) = distinct_kernels(steps.iter().copied());
+    let mut shared_bytes = vec![0; kernels.len()];
+    for (Step { work: Work::Kernel(launch), .. }, &kernel) in steps.iter().zip(&by_step) {
+        shared_bytes[kernel] = launch.shared_bytes.max(shared_bytes[kernel]);
     }
-    let kernels = distinct_kernels(steps.iter().copied());
     let code = compiler.compile_each(&kernels, earlier, progress)?;
-    let mut functions = HashMap::new();
-    for (kernel, (_, code)) in kernels.into_iter().zip(&code) {
+    let mut functions = Vec::new();
+    for ((kernel, (_, code)), shared_bytes) in kernels.into_iter().zip(&code).zip(shared_bytes) {
         // SAFETY: the code is filed under this toolchain's key for the kernel, by it or by a caller that is trusted.
-        functions.insert(kernel, Arc::new(unsafe { device.load(code, &kernel.entry, shared_bytes[kernel]) }?));
+        functions.push(Arc::new(unsafe { device.load(code, &kernel.entry, shared_bytes) }?));
     }
-    Ok((code.into_iter().collect(), launches().map(|launch| functions[&launch.kernel].clone()).collect()))
+    Ok((code.into_iter().collect(), by_step.into_iter().map(|kernel| functions[kernel].clone()).collect()))
 }
 
 fn upload_constants(device: &Device, layout: &Layout, memory: &Memory) -> Result<()> {

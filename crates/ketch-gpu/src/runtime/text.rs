@@ -51,7 +51,7 @@ impl Display for Layout {
 
 /// What each kernel is called in text and in dumps: its number in order of first use, and its entry.
 pub(super) fn kernel_names(plan: &Plan) -> HashMap<&Kernel, String> {
-    let kernels = distinct_kernels(&plan.steps).into_iter().enumerate();
+    let kernels = distinct_kernels(&plan.steps).0.into_iter().enumerate();
     kernels.map(|(number, kernel)| (kernel, format!("{number:03}_{}", kernel.entry))).collect()
 }
 

@@ -24,6 +24,7 @@ impl Instance {
     /// A candidate is any steps over this plan's buffers: some of its own, or other ways to compute them. New kernels
     /// are compiled in parallel. Outputs are unspecified afterwards, and faults are ignored.
     pub fn time(&mut self, candidates: &[&[Step]], copies: usize) -> Result<Vec<Duration>> {
+        self.reclaim()?;
         let program = &self.program;
         let steps: Vec<_> = candidates.iter().copied().flatten().collect();
         steps.iter().try_for_each(|step| validate::step(program.plan(), step))?;
@@ -35,6 +36,7 @@ impl Instance {
 
     /// Each step's device time on the inputs last uploaded, when it is repeated alone. Outputs are unspecified afterwards.
     pub fn profile(&mut self) -> Result<Vec<Duration>> {
+        self.reclaim()?;
         let (plan, functions) = (self.program.plan(), &self.program.0.functions);
         let mut times = vec![Duration::ZERO; plan.steps.len()];
         // In the order that the arena was laid out for, so that each step sees its real operands.

@@ -1,7 +1,8 @@
 //! Checks that a plan names only what it has, so that later passes can index it freely.
 
+use super::overlap::end;
 use super::{Error, Result};
-use crate::plan::{Argument, BufferKind, Plan, Region, Step, Work};
+use crate::plan::{Argument, BufferKind, Plan, Step, Work};
 
 pub fn plan(plan: &Plan) -> Result<()> {
     for buffer in &plan.buffers {
@@ -43,14 +44,4 @@ pub fn step(plan: &Plan, step: &Step) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// One past the last byte, unless the runs overlap or overflow.
-fn end(region: &Region) -> Option<usize> {
-    let Region { offset, run_bytes, stride, runs, .. } = *region;
-    match runs {
-        _ if runs == 0 || run_bytes == 0 => Some(0),
-        2.. if stride < run_bytes => None,
-        _ => (runs - 1).checked_mul(stride)?.checked_add(run_bytes)?.checked_add(offset),
-    }
 }

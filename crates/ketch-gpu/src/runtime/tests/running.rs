@@ -2,29 +2,11 @@
 
 use std::sync::Mutex;
 
-use ketch_device::{Device, Waiting};
+use ketch_device::{Device, Waiting, on_each_device};
 
-use super::plans::{FAULT, chain, chain_result, tensor};
-use crate::plan::Plan;
+use super::plans::{Builder, FAULT, chain, chain_result, evaluate, fan, program, random, random_inputs, tensor};
+use crate::plan::{BufferKind, Plan};
 use crate::runtime::{Error, Options, Program};
-
-macro_rules! on_each_device {
-    ($($test:ident),+ $(,)?) => {
-        mod sim {
-            $(#[test]
-            fn $test() {
-                super::$test(&ketch_device::Device::sim(Default::default()));
-            })+
-        }
-        mod cuda {
-            $(#[test]
-            #[ignore = "needs a GPU"]
-            fn $test() {
-                super::$test(&ketch_device::Device::cuda(0).unwrap());
-            })+
-        }
-    };
-}
 
 on_each_device!(
     a_chain_runs_again_and_again,
@@ -33,11 +15,10 @@ on_each_device!(
     wrong_inputs_are_named,
     an_empty_plan_runs,
     steps_can_be_timed,
+    streams_compute_what_one_would,
+    large_inputs_arrive_whole,
+    a_limit_refuses_or_spills,
 );
-
-fn program(device: &Device, plan: Plan) -> Program {
-    Program::new(device, plan, &Options::default(), &|_, _| ()).unwrap()
-}
 
 fn a_chain_runs_again_and_again(device: &Device) {
     for waiting in [Waiting::Spin, Waiting::Sleep] {
@@ -79,7 +60,7 @@ fn a_fault_is_an_error_once(device: &Device) {
 
 fn wrong_inputs_are_named(device: &Device) {
     let mut instance = program(device, chain(0)).instance().unwrap();
-    assert_eq!(instance.run(&[]).unwrap_err().to_string(), "the plan takes 1 inputs, not 0");
+    assert_eq!(instance.run(&[]).unwrap_err().to_string(), "the number of inputs must be 1, not 0");
     assert_eq!(instance.run(&[tensor(0..3)]).unwrap_err().to_string(), "input \"x\" must be u32[64], not u32[3]");
 }
 
@@ -95,4 +76,42 @@ fn steps_can_be_timed(device: &Device) {
     assert_eq!(times.each_ref().map(Vec::len), [3, 2]);
     assert!(times.iter().flatten().all(|time| !time.is_zero()));
     assert_eq!(instance.run(&[tensor([1; 64])]).unwrap(), [tensor([chain_result(2, 1); 64])]);
+}
+
+fn streams_compute_what_one_would(device: &Device) {
+    for (seed, plan) in (0..).zip((0..60).map(random).chain([fan(4, 8, 5.0), fan(40, 30, 5.0)])) {
+        let inputs = random_inputs(&plan, seed);
+        let expected = evaluate(&plan, &inputs);
+        let mut instance = program(device, plan).instance().unwrap();
+        for _ in 0..3 {
+            assert_eq!(instance.run(&inputs).unwrap(), expected, "seed {seed}:\n{}", instance.program().layout());
+        }
+    }
+}
+
+fn large_inputs_arrive_whole(device: &Device) {
+    let mut plan = Builder::new();
+    plan.buffer("unused", BufferKind::Input, 3);
+    let (x, y) = (plan.buffer("x", BufferKind::Input, 300_001), plan.buffer("y", BufferKind::Output, 300_001));
+    plan.mix(y, x, x, 1.0);
+    let outputs = program(device, plan.0).instance().unwrap().run(&[tensor(0..3), tensor(5000..305_001)]).unwrap();
+    assert_eq!(outputs, [tensor((5000..305_001).map(|x| 4 * x))]);
+}
+
+fn a_limit_refuses_or_spills(device: &Device) {
+    let limited = |spill| {
+        let options = Options { memory_limit: Some(1500), spill, ..Options::default() };
+        Program::new(device, chain(5), &options, &|_, _| ()).unwrap()
+    };
+    let program = limited(false);
+    let first = program.instance().unwrap();
+    let message = "512 bytes of device memory for the arena would pass the limit of 1500, with 1280 in use";
+    assert_eq!(program.instance().err().unwrap().to_string(), message);
+    drop(first);
+    program.instance().unwrap();
+
+    let program = limited(true);
+    let (first, mut second) = (program.instance().unwrap(), program.instance().unwrap());
+    assert_eq!((first.spilled_bytes(), second.spilled_bytes(), second.device_bytes()), (0, 1024, 256));
+    assert_eq!(second.run(&[tensor([2; 64])]).unwrap(), [tensor([chain_result(5, 2); 64])]);
 }

@@ -1,0 +1,64 @@
+//! Checks a caller's device buffers against a plan's inputs and outputs.
+
+use super::overlap::overlap;
+use super::{Error, Layout, Program, Result};
+use crate::plan::{BUFFER_ALIGNMENT, BufferKind, Port, Region, Step};
+
+/// Device memory that the caller owns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceSlice {
+    /// Where it starts, at a multiple of [`BUFFER_ALIGNMENT`].
+    pub address: usize,
+    /// Its size.
+    pub bytes: usize,
+}
+
+/// `slices` has the inputs' and then the outputs'.
+pub(super) fn check(program: &Program, slices: &[DeviceSlice]) -> Result<()> {
+    let (layout, plan) = (program.layout(), program.plan());
+    let mut bound = Vec::new();
+    for (port, &DeviceSlice { address, bytes }) in plan.inputs.iter().chain(&plan.outputs).zip(slices) {
+        let wrong = |what: String| Err(Error::Mismatch(format!("the buffer for {:?} {what}", port.name)));
+        let needed = plan.buffers[port.buffer.0].bytes;
+        if needed == 0 {
+            continue;
+        } else if bytes < needed {
+            return wrong(format!("has {bytes} bytes, but {} needs {needed}", port.ty));
+        } else if !address.is_multiple_of(BUFFER_ALIGNMENT) {
+            return wrong(format!("is at {address:#x}, which is not a multiple of {BUFFER_ALIGNMENT}"));
+        } else if !program.device().reaches(address, needed)? {
+            return wrong(format!("is not {needed} bytes of this device's memory"));
+        }
+        bound.push((port, address..address + needed));
+    }
+    for (index, (later, range)) in bound.iter().enumerate() {
+        let is_output = |port: &Port| matches!(plan.buffers[port.buffer.0].kind, BufferKind::Output);
+        let sharing = bound[..index].iter().filter(|(_, other)| other.start < range.end && range.start < other.end);
+        for (earlier, other) in sharing.filter(|_| is_output(later)) {
+            if is_output(earlier) || !is_read_first(layout, (earlier, other.start), (later, range.start)) {
+                let names = format!("{:?} and {:?}", earlier.name, later.name);
+                return Err(Error::Mismatch(format!(
+                    "the buffers for {names} overlap, and the plan needs both at once"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether each byte that an input and an output share, at these addresses, is read before it is written.
+fn is_read_first(layout: &Layout, input: (&Port, usize), output: (&Port, usize)) -> bool {
+    let steps = layout.schedule.clocks();
+    let uses = |(port, address): (&Port, usize), regions: fn(&Step) -> &[Region]| {
+        let mut uses = Vec::new();
+        for timed in &steps {
+            let own = regions(&layout.plan.steps[timed.step]).iter().filter(|region| region.buffer == port.buffer);
+            uses.extend(own.map(|region| (timed, Region { offset: address.saturating_add(region.offset), ..*region })));
+        }
+        uses
+    };
+    let (reads, writes) = (uses(input, |step| &step.reads), uses(output, |step| &step.writes));
+    reads
+        .iter()
+        .all(|(reader, read)| writes.iter().all(|(writer, write)| reader.precedes(writer) || !overlap(read, write)))
+}
