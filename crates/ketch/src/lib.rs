@@ -1,1 +1,35 @@
-//! Compiles ONNX models for GPUs and runs them.
+//! Ketch compiles ONNX models for GPUs and runs them.
+//!
+//! ```no_run
+//! use ketch::{DType, Model, Options, Precision, Tensor};
+//!
+//! let engine = Model::open("yolo.onnx")?.compile(&Options::default().precision(Precision::F16))?;
+//! let mut session = engine.session()?;
+//! let outputs = session.run([("images", Tensor::zeros(DType::F32, &[1, 3, 320, 320])?)])?;
+//! let boxes: &[f32] = outputs[0].elements()?;
+//! # Ok::<(), ketch::Error>(())
+//! ```
+//!
+//! An [`Engine`] holds weights and kernels, and is shared between threads. A [`Session`] holds the memory of one run
+//! at a time. What Ketch chooses for you, such as the target, it reports through [`tracing`] at the level `INFO`.
+
+#![forbid(unsafe_code)]
+
+mod backend;
+pub mod diagnostics;
+mod engine;
+mod error;
+mod gpu;
+mod inputs;
+mod model;
+mod options;
+mod recent;
+mod session;
+mod tensor;
+
+pub use engine::Engine;
+pub use error::{Error, ErrorKind, Result};
+pub use model::{Extent, Model, Operator, Port};
+pub use options::{Options, Precision, Target};
+pub use session::{Outputs, Session};
+pub use tensor::{DType, Element, Tensor};

@@ -1,0 +1,98 @@
+//! The commands, and the options that they share.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use ketch::{Options, Precision, Target};
+
+use crate::commands::{bench, devices, inspect, run, test, verify};
+use crate::report::Report;
+use crate::terminal;
+
+/// Compiles ONNX models for GPUs and runs them.
+#[derive(Parser)]
+#[command(name = "ketch", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON object on standard output
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a model once, and summarise or write its outputs
+    Run(run::Run),
+    /// Time a model
+    Bench(bench::Bench),
+    /// Compare a target with `ref`, and name the first node that departs
+    Verify(verify::Verify),
+    /// Run folders of ONNX test data
+    Test(test::Test),
+    /// List a model's inputs, outputs and operators, or show a stage of its compilation
+    Inspect(inspect::Inspect),
+    /// List GPUs, drivers and compilers, and how to get what is missing
+    Devices,
+}
+
+impl Command {
+    pub fn execute(self, json: bool) -> anyhow::Result<Report> {
+        match self {
+            Self::Run(command) => command.execute(),
+            Self::Bench(command) => command.execute(),
+            Self::Verify(command) => command.execute(),
+            Self::Test(command) => Ok(command.execute(json)),
+            Self::Inspect(command) => command.execute(),
+            Self::Devices => Ok(devices::execute()),
+        }
+    }
+}
+
+/// Where and how to compile.
+#[derive(Args)]
+#[command(next_help_heading = "Compiling")]
+pub struct Compiling {
+    /// Where to run: auto, cuda, cpu, ref or sim
+    #[arg(long, default_value_t)]
+    target: Target,
+    /// Which GPU to use
+    #[arg(long, value_name = "N")]
+    device: Option<usize>,
+    /// The GPU architecture to simulate or to plan for, such as sm_80
+    #[arg(long)]
+    arch: Option<String>,
+    /// Use float16 inside; sums stay float32, and inputs and outputs keep their types
+    #[arg(long, conflicts_with = "bf16")]
+    fp16: bool,
+    /// Use bfloat16 inside
+    #[arg(long)]
+    bf16: bool,
+    /// The most GPU streams on which to run independent branches
+    #[arg(long, value_name = "N")]
+    streams: Option<NonZeroUsize>,
+    /// Write every stage, each kernel's source and code, and each launch's arguments to a folder
+    #[arg(long, value_name = "DIR")]
+    pub dump: Option<PathBuf>,
+}
+
+impl Compiling {
+    /// The precision, if a flag sets it.
+    pub fn precision(&self) -> Option<Precision> {
+        self.fp16.then_some(Precision::F16).or(self.bf16.then_some(Precision::Bf16))
+    }
+
+    pub fn options(&self) -> Options {
+        let mut options = Options::default().target(self.target).precision(self.precision().unwrap_or_default());
+        options = self.device.into_iter().fold(options, Options::device);
+        options = self.arch.iter().fold(options, Options::arch);
+        options = self.streams.map(NonZeroUsize::get).into_iter().fold(options, Options::streams);
+        self.dump.iter().fold(options, Options::dump).on_progress(terminal::show_progress)
+    }
+}
+
+/// A limit on an error.
+pub fn tolerance(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&limit| limit >= 0.0).ok_or("expected a number that is not negative")
+}

@@ -1,0 +1,115 @@
+//! `ketch bench`.
+
+use std::cmp::Reverse;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::Args;
+use ketch::Model;
+use ketch::diagnostics::{self, StepTime};
+use serde_json::{Value, json};
+
+use crate::arguments::Compiling;
+use crate::inputs::Inputs;
+use crate::report::{Report, bytes, table};
+
+#[derive(Args)]
+pub struct Bench {
+    /// An .onnx file
+    model: PathBuf,
+    /// How many runs to time [default: about a second's worth]
+    #[arg(long, value_name = "N")]
+    runs: Option<NonZeroUsize>,
+    /// Also list a GPU plan's steps by time
+    #[arg(long)]
+    profile: bool,
+    #[command(flatten)]
+    inputs: Inputs,
+    #[command(flatten)]
+    compiling: Compiling,
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e6
+}
+
+impl Bench {
+    pub fn execute(self) -> Result<Report> {
+        let options = self.inputs.with_shapes(self.compiling.options()).spin(true);
+        diagnostics::start_driver(&options)?;
+        let start = Instant::now();
+        let model = Model::open(&self.model)?;
+        let opening = start.elapsed();
+        let feed = self.inputs.read_or_make(&model)?;
+        let start = Instant::now();
+        let engine = model.compile(&options)?;
+        let mut session = engine.session()?;
+        let compiling = start.elapsed();
+        let result = diagnostics::bench(&mut session, &feed, self.runs.map(NonZeroUsize::get))?;
+        let compile_s = (opening + compiling + result.preparation).as_secs_f64();
+
+        let time = |time| format!("{:.3} ms", milliseconds(time));
+        let spread = format!("min {}, p99 {}, {} runs", time(result.min), time(result.p99), result.runs);
+        let mut rows = vec![
+            ("median", format!("{} ({spread})", time(result.median))),
+            ("host to host", time(result.host_to_host)),
+            ("compile", format!("{compile_s:.2} s")),
+        ];
+        if result.kernels > 0 {
+            rows.extend([("kernels", result.kernels.to_string()), ("device memory", bytes(result.device_bytes))]);
+        }
+        let mut text = format!("{} on {}\n", engine.target(), engine.device_name());
+        text += &table(rows.into_iter().map(|(name, value)| [name.to_owned(), value]));
+        let mut json = json!({
+            "target": engine.target().to_string(),
+            "device": engine.device_name(),
+            "runs": result.runs,
+            "min_ms": milliseconds(result.min),
+            "median_ms": milliseconds(result.median),
+            "p99_ms": milliseconds(result.p99),
+            "host_to_host_ms": milliseconds(result.host_to_host),
+            "compile_s": compile_s,
+            "kernels": result.kernels,
+            "device_bytes": result.device_bytes,
+        });
+        if self.profile {
+            let mut steps = diagnostics::profile(&mut session, &feed)?;
+            steps.sort_by_key(|step| Reverse(step.time));
+            text += &profile_text(&steps);
+            json["profile"] = steps.iter().map(step_json).collect();
+        }
+        Ok(Report::success(text, json))
+    }
+}
+
+fn profile_text(steps: &[StepTime]) -> String {
+    let total: Duration = steps.iter().map(|step| step.time).sum();
+    let row = |step: &StepTime| {
+        let seconds = step.time.as_secs_f64();
+        let more = if step.nodes.len() > 1 { format!(" and {} more", step.nodes.len() - 1) } else { String::new() };
+        [
+            format!("{:8.2}", seconds * 1e6),
+            format!("{:4.1}%", 100.0 * step.time.div_duration_f64(total)),
+            format!("{:7.1}", step.operations / seconds / 1e12),
+            format!("{:5.0}", step.bytes / seconds / 1e9),
+            format!("{}: {}", step.position, step.name),
+            step.nodes.first().cloned().unwrap_or_default() + &more,
+        ]
+    };
+    let heading = ["      µs", "share", "TFLOP/s", " GB/s", "step", "nodes"].map(str::to_owned);
+    let rows = table([heading].into_iter().chain(steps.iter().map(row)));
+    format!("\nEach step alone, {:.3} ms in all\n{rows}", milliseconds(total))
+}
+
+fn step_json(step: &StepTime) -> Value {
+    json!({
+        "step": step.position,
+        "name": step.name,
+        "nodes": step.nodes,
+        "ms": milliseconds(step.time),
+        "operations": step.operations,
+        "bytes": step.bytes,
+    })
+}

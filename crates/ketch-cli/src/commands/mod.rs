@@ -1,0 +1,8 @@
+//! One file for each command.
+
+pub mod bench;
+pub mod devices;
+pub mod inspect;
+pub mod run;
+pub mod test;
+pub mod verify;

@@ -1,0 +1,141 @@
+//! `ketch run`.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use ketch::{DType, Model, Outputs, Tensor};
+use serde_json::{Value, json};
+
+use crate::arguments::Compiling;
+use crate::files::{self, npy};
+use crate::inputs::Inputs;
+use crate::report::{Report, printable, table, tensor_type};
+
+/// The elements of an output that a summary shows, and the classes.
+const SHOWN: usize = 8;
+const TOP: usize = 5;
+
+#[derive(Args)]
+pub struct Run {
+    /// An .onnx file
+    model: PathBuf,
+    /// Write the outputs to this folder, which is created
+    #[arg(long, value_name = "DIR")]
+    output_dir: Option<PathBuf>,
+    /// How to write them
+    #[arg(long, value_name = "FORMAT", default_value = "npy", requires = "output_dir")]
+    output_format: Format,
+    #[command(flatten)]
+    inputs: Inputs,
+    #[command(flatten)]
+    compiling: Compiling,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    /// NAME.npy
+    Npy,
+    /// output_K.pb
+    Pb,
+}
+
+impl Run {
+    pub fn execute(self) -> Result<Report> {
+        let model = Model::open(&self.model)?;
+        let feed = self.inputs.read(&model)?;
+        let engine = model.compile(&self.inputs.with_shapes(self.compiling.options()))?;
+        let outputs = engine.session()?.run(feed)?;
+        let files = self.output_dir.as_ref().map(|folder| self.write(folder, &outputs)).transpose()?;
+        let labels = model.metadata().get("labels").map_or("", |labels| labels.trim_start_matches('\u{feff}'));
+        let labels: Vec<_> = labels.lines().map(str::trim).filter(|label| !label.is_empty()).collect();
+        let (mut text, mut entries) = (String::new(), Vec::new());
+        for (position, (name, tensor)) in outputs.iter().enumerate() {
+            let (details, mut entry) = match &files {
+                Some(files) => (
+                    format!("  written to {:?}\n", files[position]),
+                    json!({ "file": files[position].to_string_lossy() }),
+                ),
+                None => summarise(tensor, &labels)?,
+            };
+            text += &format!("{}: {}\n{details}", printable(name), tensor_type(tensor));
+            (entry["name"], entry["dtype"], entry["shape"]) =
+                (json!(name), json!(tensor.dtype().to_string()), json!(tensor.shape()));
+            entries.push(entry);
+        }
+        let json = json!({ "target": engine.target().to_string(), "device": engine.device_name(), "outputs": entries });
+        Ok(Report::success(text, json))
+    }
+
+    fn write(&self, folder: &Path, outputs: &Outputs) -> Result<Vec<PathBuf>> {
+        fs::create_dir_all(folder).with_context(|| format!("cannot create {folder:?}"))?;
+        let (mut taken, mut paths) = (HashSet::new(), Vec::new());
+        for (position, (name, tensor)) in outputs.iter().enumerate() {
+            // Different names can become one, also by case on some file systems.
+            let mut stem = files::safe_name(name);
+            while !taken.insert(stem.to_lowercase()) {
+                stem += &format!("_{position}");
+            }
+            let (file, bytes) = match self.output_format {
+                Format::Npy => (format!("{stem}.npy"), npy::encode(tensor)?),
+                Format::Pb => (format!("output_{position}.pb"), tensor.to_onnx(name)),
+            };
+            files::write(&folder.join(&file), &bytes)?;
+            paths.push(folder.join(file));
+        }
+        Ok(paths)
+    }
+}
+
+fn summarise(tensor: &Tensor, labels: &[&str]) -> Result<(String, Value)> {
+    let widened = tensor.cast(DType::F64)?;
+    let values: &[f64] = widened.elements()?;
+    if labels.len() > 1 && values.len() == labels.len() && tensor.dtype().is_float() {
+        return Ok(rank_classes(values, labels));
+    }
+    let first: Vec<Value> = match tensor.dtype() {
+        DType::Bool => values.iter().take(SHOWN).map(|&value| json!(value != 0.0)).collect(),
+        DType::I64 => tensor.elements::<i64>()?.iter().take(SHOWN).map(|value| json!(value)).collect(),
+        DType::U64 => tensor.elements::<u64>()?.iter().take(SHOWN).map(|value| json!(value)).collect(),
+        dtype if dtype.is_float() => values.iter().take(SHOWN).map(|value| json!(value)).collect(),
+        _ => values.iter().take(SHOWN).map(|&value| json!(value as i64)).collect(),
+    };
+    let show =
+        |(exact, &value): (&Value, &f64)| if tensor.dtype().is_float() { number(value) } else { exact.to_string() };
+    let mut text = format!("  {}", first.iter().zip(values).map(show).collect::<Vec<_>>().join(" "));
+    let numbers = || values.iter().copied().filter(|value| !value.is_nan());
+    let (min, max) = (numbers().fold(f64::NAN, f64::min), numbers().fold(f64::NAN, f64::max));
+    let (mean, nans) = (numbers().sum::<f64>() / numbers().count() as f64, values.len() - numbers().count());
+    if values.len() > SHOWN {
+        text += &format!(" ...\n  min {}, mean {}, max {}", number(min), number(mean), number(max));
+        if nans > 0 {
+            text += &format!(", {nans} NaN");
+        }
+    }
+    Ok((text + "\n", json!({ "first": first, "min": min, "mean": mean, "max": max, "nans": nans })))
+}
+
+/// The best classes. Scores that already sum to one are shown as percentages.
+fn rank_classes(scores: &[f64], labels: &[&str]) -> (String, Value) {
+    let are_shares = scores.iter().all(|&score| score >= 0.0) && (scores.iter().sum::<f64>() - 1.0).abs() < 0.01;
+    let mut best: Vec<_> = (0..scores.len()).collect();
+    best.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    best.truncate(TOP);
+    let row = |&class: &usize| match scores[class] {
+        share if are_shares => {
+            [labels[class].to_owned(), format!("{:5.1}%", 100.0 * share), "#".repeat((30.0 * share) as usize)]
+        }
+        score => [labels[class].to_owned(), number(score), String::new()],
+    };
+    let entry = |&class: &usize| json!({ "index": class, "label": labels[class], "score": scores[class] });
+    (table(best.iter().map(row)), json!({ "top": best.iter().map(entry).collect::<Vec<_>>() }))
+}
+
+fn number(value: f64) -> String {
+    if value != 0.0 && value.is_finite() && !(1e-3..1e6).contains(&value.abs()) {
+        return format!("{value:.3e}");
+    }
+    format!("{value:.4}").trim_end_matches('0').trim_end_matches('.').to_owned()
+}

@@ -1,0 +1,59 @@
+//! `ketch verify`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use ketch::diagnostics::{self, Departure};
+use ketch::{Model, Precision};
+use serde_json::json;
+
+use crate::arguments::{Compiling, tolerance};
+use crate::inputs::Inputs;
+use crate::report::{Report, table};
+
+#[derive(Args)]
+pub struct Verify {
+    /// An .onnx file
+    model: PathBuf,
+    /// The largest relative L2 error that passes [default: 0.0001; 0.01 with --fp16; 0.05 with --bf16]
+    #[arg(long, value_name = "X", value_parser = tolerance)]
+    relative_l2: Option<f64>,
+    #[command(flatten)]
+    inputs: Inputs,
+    #[command(flatten)]
+    compiling: Compiling,
+}
+
+impl Verify {
+    pub fn execute(self) -> Result<Report> {
+        let limit = self.relative_l2.unwrap_or(match self.compiling.precision() {
+            Some(Precision::F16) => 1e-2,
+            Some(_) => 5e-2,
+            None => 1e-4,
+        });
+        let model = Model::open(&self.model)?;
+        let (options, feed) = (self.inputs.with_shapes(self.compiling.options()), self.inputs.read_or_make(&model)?);
+        let result = diagnostics::verify(&model, &options, &feed, limit)?;
+
+        let row = |(name, error): &(String, f64)| [name.clone(), format!("{error:.2e}")];
+        let mut text = format!("Relative L2 error of each output\n{}", table(result.outputs.iter().map(row)));
+        text += &match (result.passed, &result.departure) {
+            (true, _) => format!("{} agrees with ref, within {limit:e}\n", result.target),
+            (false, None) => format!("{} departs from ref by more than {limit:e}\n", result.target),
+            (false, Some(Departure { node, output, error, .. })) => format!(
+                "{} first departs from ref by more than {limit:e} at {node}, whose output {output:?} is off by {error:.2e}\n",
+                result.target
+            ),
+        };
+        let outputs = result.outputs.iter().map(|(name, error)| json!({ "name": name, "relative_l2": error }));
+        let json = json!({
+            "target": result.target.to_string(),
+            "passed": result.passed,
+            "tolerance": limit,
+            "outputs": outputs.collect::<Vec<_>>(),
+            "departure": result.departure.map(|at| json!({ "node": at.node, "output": at.output, "relative_l2": at.error })),
+        });
+        Ok(Report { text, json, succeeded: result.passed })
+    }
+}

@@ -1,0 +1,140 @@
+//! The targets behind one interface: choosing one, taking a graph through its stages, and running the result.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use ketch_gpu::runtime;
+use ketch_ir::{Graph, Tensor};
+
+use crate::error::{Lift, bad_input};
+use crate::gpu::Gpu;
+use crate::{ErrorKind, Options, Precision, Result, Target};
+
+/// A target that is ready to compile for.
+pub(crate) enum Backend {
+    Ref,
+    Cpu,
+    Gpu(Box<Gpu>),
+}
+
+/// A compiled graph: what all its runs share.
+pub(crate) enum Program {
+    Ref(Arc<Graph>),
+    Gpu(runtime::Program),
+}
+
+/// What one run at a time needs.
+pub(crate) enum Instance {
+    Ref(Arc<Graph>),
+    Gpu(Box<runtime::Instance>),
+}
+
+impl Backend {
+    pub(crate) fn open(options: &Options) -> Result<Self> {
+        let gpu = |gpu| Self::Gpu(Box::new(gpu));
+        let names_a_gpu = options.device.is_some() || options.arch.is_some();
+        let backend = match options.target {
+            Target::Ref | Target::Cpu if names_a_gpu => {
+                return Err(bad_input!("the target {} has no use for a GPU's number or architecture", options.target));
+            }
+            Target::Ref => Self::Ref,
+            Target::Cpu => Self::Cpu,
+            Target::Sim => gpu(Gpu::simulated(options)?),
+            Target::Cuda => gpu(Gpu::cuda(options)?),
+            Target::Auto => match Gpu::cuda(options).map(gpu) {
+                Ok(backend) => {
+                    tracing::info!("using cuda, since there is a GPU: {}", backend.device_name());
+                    backend
+                }
+                Err(why) if why.kind() == ErrorKind::Unavailable && !names_a_gpu => {
+                    tracing::info!("using cpu, since cuda is not available: {why}");
+                    Self::Cpu
+                }
+                Err(error) => return Err(error),
+            },
+        };
+        if matches!(backend, Self::Cpu) && options.precision != Precision::F32 {
+            tracing::info!("the target cpu ignores {} and computes in float32", options.precision);
+        }
+        Ok(backend)
+    }
+
+    pub(crate) fn target(&self) -> Target {
+        match self {
+            Self::Ref => Target::Ref,
+            Self::Cpu => Target::Cpu,
+            Self::Gpu(gpu) => gpu.target(),
+        }
+    }
+
+    pub(crate) fn device_name(&self) -> String {
+        match self {
+            Self::Gpu(gpu) => gpu.name(),
+            _ => processor_name(),
+        }
+    }
+
+    pub(crate) fn compile(&self, imported: Graph, dump: &Dump) -> Result<Program> {
+        dump.text("imported.txt", &imported)?;
+        let optimized = || optimize(&imported).and_then(|graph| dump.text("optimized.txt", &graph).map(|()| graph));
+        Ok(match self {
+            Self::Ref => Program::Ref(Arc::new(imported)),
+            Self::Cpu => Program::Ref(Arc::new(optimized()?)),
+            Self::Gpu(gpu) => Program::Gpu(gpu.compile(&optimized()?, dump)?),
+        })
+    }
+}
+
+pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
+    ketch_opt::optimize(graph).map_err(|error| match error {
+        ketch_ir::Error::Invalid(_) => ErrorKind::Internal.because(error),
+        ketch_ir::Error::TooLarge(_) => ErrorKind::OutOfMemory.because(error),
+    })
+}
+
+pub(crate) fn processor_name() -> String {
+    let facts = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let name = facts.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    name.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).to_owned()
+}
+
+impl Program {
+    pub(crate) fn instance(&self) -> Result<Instance> {
+        Ok(match self {
+            Self::Ref(graph) => Instance::Ref(graph.clone()),
+            Self::Gpu(program) => Instance::Gpu(Box::new(program.instance().lift()?)),
+        })
+    }
+}
+
+impl Instance {
+    pub(crate) fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        match self {
+            Self::Ref(graph) => ketch_cpu::reference::run(graph, inputs).lift(),
+            Self::Gpu(instance) => instance.run(inputs).lift(),
+        }
+    }
+}
+
+/// Where the stages of one compilation are written, if anywhere.
+#[derive(Default)]
+pub(crate) struct Dump(Option<PathBuf>);
+
+impl Dump {
+    /// An engine's first compilation goes in the folder itself, and later ones in numbered folders within it.
+    pub(crate) fn numbered(folder: Option<&Path>, number: usize) -> Self {
+        Self(folder.map(|folder| if number == 0 { folder.to_owned() } else { folder.join(format!("shapes-{number}")) }))
+    }
+
+    pub(crate) fn write(&self, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+        let Some(folder) = &self.0 else { return Ok(()) };
+        let written = fs::create_dir_all(folder).and_then(|()| write(folder));
+        written.map_err(|error| ErrorKind::Io.because(format_args!("cannot write to {folder:?}: {error}")))
+    }
+
+    fn text(&self, file: &str, content: &dyn Display) -> Result<()> {
+        self.write(|folder| fs::write(folder.join(file), content.to_string()))
+    }
+}

@@ -1,0 +1,123 @@
+//! Timing runs and their steps.
+
+use std::time::{Duration, Instant};
+
+use crate::backend::Instance;
+use crate::error::{Lift, bad_input};
+use crate::{Result, Session, Target, Tensor};
+
+/// An idle GPU takes about this long to raise its clocks.
+const WARM_UP: Duration = Duration::from_millis(300);
+/// With no count given, runs go on for this long, within these counts.
+const SPAN: Duration = Duration::from_secs(1);
+const RUNS: (usize, usize) = (3, 10_000);
+
+/// The times of one run at a time, by the wall clock.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Benchmark {
+    /// How many runs were timed.
+    pub runs: usize,
+    /// The fastest run from launch to synchronisation, with inputs and outputs on the device.
+    pub min: Duration,
+    /// The median of the same.
+    pub median: Duration,
+    /// The 99th percentile of the same.
+    pub p99: Duration,
+    /// The median run from and to ordinary host memory.
+    pub host_to_host: Duration,
+    /// The time to compile for these inputs, if the session was not yet ready for them.
+    pub preparation: Duration,
+    /// The GPU kernels that a run launches.
+    pub kernels: usize,
+    /// The device memory that the weights and a run take.
+    pub device_bytes: usize,
+}
+
+/// The time of one step of a GPU plan, when it is repeated alone.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepTime {
+    /// Its position in the plan.
+    pub position: usize,
+    /// A short description.
+    pub name: String,
+    /// The model's nodes that it computes.
+    pub nodes: Vec<String>,
+    /// Its time on the device.
+    pub time: Duration,
+    /// Its arithmetic operations, counting a multiply-add as two.
+    pub operations: f64,
+    /// The fewest bytes that it must move through device memory.
+    pub bytes: f64,
+}
+
+/// Warms up, and then times `runs` runs, or about a second's worth.
+pub fn bench(session: &mut Session, inputs: &[(String, Tensor)], runs: Option<usize>) -> Result<Benchmark> {
+    let inputs = session.engine.0.signature.arrange(inputs.iter().cloned())?;
+    let warm_up = if session.engine.target() == Target::Sim { Duration::ZERO } else { WARM_UP };
+    let start = Instant::now();
+    let instance = session.instance(&inputs)?;
+    let preparation = start.elapsed();
+    let (mut resident, mut kernels, mut device_bytes) = (None, 0, 0);
+    if let Instance::Gpu(gpu) = instance {
+        gpu.upload(&inputs).lift()?;
+        resident = Some(sorted_times(warm_up, runs, &mut || gpu.launch().lift())?);
+        (kernels, device_bytes) = (gpu.program().kernels(), gpu.device_bytes());
+    }
+    let warm_up = if resident.is_some() { Duration::ZERO } else { warm_up };
+    let whole = sorted_times(warm_up, runs, &mut || instance.run(&inputs).map(drop))?;
+    let times = resident.as_ref().unwrap_or(&whole);
+    Ok(Benchmark {
+        runs: times.len(),
+        min: times[0],
+        median: percentile(times, 50),
+        p99: percentile(times, 99),
+        host_to_host: percentile(&whole, 50),
+        preparation,
+        kernels,
+        device_bytes,
+    })
+}
+
+fn percentile(sorted: &[Duration], percent: usize) -> Duration {
+    sorted[(sorted.len() * percent).div_ceil(100) - 1]
+}
+
+/// At least one time, after at least one run that is not timed.
+fn sorted_times(warm_up: Duration, runs: Option<usize>, run: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Duration>> {
+    let start = Instant::now();
+    run()?;
+    while start.elapsed() < warm_up {
+        run()?;
+    }
+    let (fewest, most) = runs.map_or(RUNS, |runs| (runs.max(1), runs));
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.len() < fewest || (times.len() < most && start.elapsed() < SPAN) {
+        let launch = Instant::now();
+        run()?;
+        times.push(launch.elapsed());
+    }
+    times.sort_unstable();
+    Ok(times)
+}
+
+/// Times each step of a GPU plan, in the plan's order. Steps overlap in a real run, so these add up to more.
+pub fn profile(session: &mut Session, inputs: &[(String, Tensor)]) -> Result<Vec<StepTime>> {
+    let (inputs, target) = (session.engine.0.signature.arrange(inputs.iter().cloned())?, session.engine.target());
+    let Instance::Gpu(gpu) = session.instance(&inputs)? else {
+        return Err(bad_input!("the target {target} has no plan whose steps could be timed"));
+    };
+    gpu.upload(&inputs).lift()?;
+    let times = gpu.profile().lift()?;
+    let steps = gpu.program().plan().steps.iter().zip(times).enumerate();
+    let timed = steps.map(|(position, (step, time))| StepTime {
+        position,
+        name: step.name.clone(),
+        nodes: step.origins.iter().map(ToString::to_string).collect(),
+        time,
+        operations: step.cost.operations,
+        bytes: step.cost.bytes,
+    });
+    Ok(timed.collect())
+}

@@ -1,0 +1,77 @@
+//! What this machine has to run models with.
+
+use ketch_device::{Device, Toolchain};
+
+use crate::backend::{Backend, processor_name};
+use crate::error::Lift;
+use crate::gpu::cuda_device;
+use crate::{Options, Result};
+
+/// The GPUs, the processor and the software that Ketch finds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct System {
+    /// The GPUs that can be opened.
+    pub gpus: Vec<GpuInfo>,
+    /// The processor's name.
+    pub processor: String,
+    /// What the targets need.
+    pub components: Vec<Component>,
+}
+
+/// A GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    /// What to give [`Options::device`].
+    pub index: usize,
+    /// Its product name.
+    pub name: String,
+    /// Its architecture, such as `sm_80`.
+    pub arch: String,
+    /// The memory that no process has taken.
+    pub free_bytes: usize,
+    /// All its memory.
+    pub total_bytes: usize,
+}
+
+/// A driver, compiler or library.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Component {
+    /// What it is.
+    pub name: String,
+    /// What was found, or else how to get it.
+    pub status: Result<String>,
+}
+
+/// Looks for GPUs, drivers and compilers.
+pub fn system() -> System {
+    let count = Device::cuda_count().lift();
+    let component = |name: &str, status| Component { name: name.to_owned(), status };
+    let mut components = vec![
+        component("NVIDIA driver", count.clone().map(|_| "found".to_owned())),
+        component("NVRTC", Toolchain::Nvrtc.version().lift()),
+        component("C++ compiler, for sim", Toolchain::Host.version().lift()),
+    ];
+    let mut gpus = Vec::new();
+    for index in 0..count.unwrap_or(0) {
+        match describe(index) {
+            Ok(gpu) => gpus.push(gpu),
+            Err(error) => components.push(component(&format!("GPU {index}"), Err(error))),
+        }
+    }
+    System { gpus, processor: processor_name(), components }
+}
+
+fn describe(index: usize) -> Result<GpuInfo> {
+    let device = cuda_device(index)?;
+    let (facts, memory) = (device.facts(), device.memory_use().lift()?);
+    let (name, arch) = (facts.name.clone(), facts.arch.to_string());
+    Ok(GpuInfo { index, name, arch, free_bytes: memory.free, total_bytes: memory.total })
+}
+
+/// Starts the driver of the target that these options choose, so that the first compilation does not wait for it.
+pub fn start_driver(options: &Options) -> Result<()> {
+    Backend::open(options).map(drop)
+}

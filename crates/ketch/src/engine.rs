@@ -1,0 +1,129 @@
+//! A compiled model.
+
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ketch_ir::{Scope, Tensor};
+use ketch_onnx::Imported;
+
+use crate::backend::{Backend, Dump, Program};
+use crate::error::Lift;
+use crate::inputs::{Signature, blame_shapes, import_for};
+use crate::recent::Recent;
+use crate::{Model, Options, Result, Session, Target};
+
+/// How many sets of input shapes stay compiled. Each holds a copy of the weights.
+pub(crate) const VARIANTS: usize = 8;
+
+/// A model's weights and kernels on a target. Clones share them, and any thread may use one.
+#[derive(Clone)]
+pub struct Engine(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) model: Model,
+    pub(crate) signature: Signature,
+    pub(crate) backend: Backend,
+    options: Options,
+    variants: Mutex<Recent<Arc<Variant>, VARIANTS>>,
+    /// Held while compiling, so that threads with the same new shape compile it once, and hold up no others.
+    compiling: Mutex<()>,
+    compiled: AtomicUsize,
+    /// The variant that serves every run, if the inputs cannot differ in any way that matters.
+    pub(crate) only: Option<Arc<Variant>>,
+}
+
+/// The model compiled for one set of input shapes.
+pub(crate) struct Variant {
+    shapes: Vec<Vec<usize>>,
+    /// The inputs that decide a shape or a branch, by position, with the elements that it was compiled for.
+    deciding: Vec<(usize, Tensor)>,
+    pub(crate) program: Program,
+}
+
+impl Variant {
+    pub(crate) fn serves(&self, inputs: &[Tensor]) -> bool {
+        self.shapes.iter().zip(inputs).all(|(shape, input)| shape == input.shape())
+            && self.deciding.iter().all(|(position, tensor)| inputs[*position] == *tensor)
+    }
+}
+
+impl Engine {
+    pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
+        let mut shared = Shared {
+            model: model.clone(),
+            signature: Signature::new(model, options)?,
+            backend: Backend::open(options)?,
+            options: options.clone(),
+            variants: Mutex::default(),
+            compiling: Mutex::default(),
+            compiled: AtomicUsize::new(0),
+            only: None,
+        };
+        if let Some(inputs) = shared.signature.fixed_inputs() {
+            match ketch_onnx::import(&model.onnx, Scope::default(), &inputs) {
+                Err(error) if error.kind == ketch_onnx::ErrorKind::NeedsInput => {
+                    tracing::debug!("compiling waits for the first run: {error}");
+                }
+                imported => {
+                    let imported = imported.map_err(|error| blame_shapes(model, &inputs, error)).lift()?;
+                    shared.only = Some(shared.compile(imported, &[])?);
+                }
+            }
+        }
+        Ok(Self(Arc::new(shared)))
+    }
+
+    /// Makes what one thread needs to run the model.
+    pub fn session(&self) -> Result<Session> {
+        Session::new(self.clone())
+    }
+
+    /// The model that it runs.
+    pub fn model(&self) -> &Model {
+        &self.0.model
+    }
+
+    /// Where it runs, which is never [`Target::Auto`].
+    pub fn target(&self) -> Target {
+        self.0.backend.target()
+    }
+
+    /// The name of the GPU or processor that it runs on.
+    pub fn device_name(&self) -> String {
+        self.0.backend.device_name()
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine").field("model", self.model()).field("target", &self.target()).finish_non_exhaustive()
+    }
+}
+
+impl Shared {
+    /// Finds or compiles the variant for inputs that fit the signature.
+    pub(crate) fn variant(&self, inputs: &[Tensor]) -> Result<Arc<Variant>> {
+        let variants = || self.variants.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || variants().get(|variant| variant.serves(inputs)).cloned();
+        if let Some(variant) = known() {
+            return Ok(variant);
+        }
+        let _compiling = self.compiling.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(variant) = known() {
+            return Ok(variant);
+        }
+        let variant = self.compile(import_for(&self.model, inputs)?, inputs)?;
+        variants().insert(variant.clone());
+        Ok(variant)
+    }
+
+    fn compile(&self, imported: Imported, inputs: &[Tensor]) -> Result<Arc<Variant>> {
+        let Imported { graph, deciding_inputs, .. } = imported;
+        let shapes = graph.inputs().iter().map(|(_, input)| graph.shape(*input).hints()).collect();
+        tracing::debug!("compiling {} nodes for inputs of {shapes:?}", graph.len());
+        let deciding = deciding_inputs.into_iter().map(|position| (position, inputs[position].clone())).collect();
+        let dump = Dump::numbered(self.options.dump.as_deref(), self.compiled.fetch_add(1, Ordering::Relaxed));
+        Ok(Arc::new(Variant { shapes, deciding, program: self.backend.compile(graph, &dump)? }))
+    }
+}

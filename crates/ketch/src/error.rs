@@ -1,0 +1,117 @@
+//! The one error type.
+
+use std::fmt::Display;
+
+/// A failure, with a message that names the file, node or input at fault.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The sorts of failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file cannot be read or written.
+    Io,
+    /// The model is damaged, breaks ONNX's rules, or cannot take inputs of these shapes.
+    InvalidModel,
+    /// The model may be right, but Ketch cannot run it.
+    Unsupported,
+    /// An input, tensor or option is wrong.
+    InvalidInput,
+    /// The target needs a GPU, driver or compiler that is missing.
+    Unavailable,
+    /// There is not enough memory, on the host or on the device.
+    OutOfMemory,
+    /// The device or its driver failed.
+    Device,
+    /// The device has failed, and this process cannot use it again.
+    DeviceLost,
+    /// A fault in Ketch.
+    Internal,
+}
+
+/// The result of anything in Ketch that can fail.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// What sort of failure it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl ErrorKind {
+    pub(crate) fn because(self, message: impl Display) -> Error {
+        Error { kind: self, message: message.to_string() }
+    }
+}
+
+/// Turns the errors of the crates below into Ketch's. It is not `From`, which would make their types public.
+pub(crate) trait Lift<T> {
+    fn lift(self) -> Result<T>;
+}
+
+pub(crate) trait Cause: Display {
+    fn kind(&self) -> ErrorKind;
+}
+
+impl<T, E: Cause> Lift<T> for std::result::Result<T, E> {
+    fn lift(self) -> Result<T> {
+        self.map_err(|cause| cause.kind().because(cause))
+    }
+}
+
+/// From making a tensor or running a graph, where the data is at fault.
+impl Cause for ketch_ir::Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Invalid(_) => ErrorKind::InvalidInput,
+            Self::TooLarge(_) => ErrorKind::OutOfMemory,
+        }
+    }
+}
+
+impl Cause for ketch_onnx::Error {
+    fn kind(&self) -> ErrorKind {
+        match self.kind {
+            ketch_onnx::ErrorKind::Io => ErrorKind::Io,
+            ketch_onnx::ErrorKind::Invalid => ErrorKind::InvalidModel,
+            ketch_onnx::ErrorKind::Unsupported => ErrorKind::Unsupported,
+            ketch_onnx::ErrorKind::NeedsInput => ErrorKind::InvalidInput,
+        }
+    }
+}
+
+impl Cause for ketch_device::Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Unavailable(_) => ErrorKind::Unavailable,
+            Self::OutOfMemory { .. } => ErrorKind::OutOfMemory,
+            Self::Compile { .. } | Self::Fault(_) => ErrorKind::Internal,
+            Self::Invalid(_) | Self::Driver(_) => ErrorKind::Device,
+            Self::Lost(_) => ErrorKind::DeviceLost,
+        }
+    }
+}
+
+impl Cause for ketch_gpu::runtime::Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Device(cause) => cause.kind(),
+            Self::Tensor(cause) => cause.kind(),
+            Self::Mismatch(_) | Self::Fault(_) => ErrorKind::InvalidInput,
+            Self::MemoryLimit { .. } => ErrorKind::OutOfMemory,
+            Self::Plan(_) => ErrorKind::Internal,
+        }
+    }
+}
+
+/// An [`ErrorKind::InvalidInput`] with a formatted message.
+macro_rules! bad_input {
+    ($($message:tt)+) => { $crate::ErrorKind::InvalidInput.because(format_args!($($message)+)) };
+}
+pub(crate) use bad_input;

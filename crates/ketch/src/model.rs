@@ -1,0 +1,160 @@
+//! A model as its file describes it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::Lift;
+use crate::{DType, Engine, ErrorKind, Options, Result};
+
+/// An ONNX model with its weights. It no longer needs its files, and clones share it.
+#[derive(Clone)]
+pub struct Model {
+    pub(crate) onnx: Arc<ketch_onnx::Model>,
+    inputs: Arc<[Port]>,
+    outputs: Arc<[Port]>,
+}
+
+/// An input or output as the model declares it. It prints its type, such as `f32[batch,3,224,224]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its name.
+    pub name: String,
+    /// Its element type, unless it is no tensor of a type that Ketch has.
+    pub dtype: Option<DType>,
+    /// Its shape, unless not even the rank is declared.
+    pub shape: Option<Vec<Extent>>,
+}
+
+/// The declared size of an axis.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Extent {
+    /// Always this.
+    Fixed(usize),
+    /// Any size. The name may be empty, and axes of one name need not be equal.
+    Free(String),
+}
+
+/// An operator that a model uses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Operator {
+    /// Its name, after its domain unless that is the default.
+    pub name: String,
+    /// How many nodes apply it.
+    pub count: usize,
+    /// Whether Ketch has it.
+    pub supported: bool,
+}
+
+impl Model {
+    /// Reads an `.onnx` file, and any external data in its folder.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        ketch_onnx::Model::open(path.as_ref()).map(Self::new).lift()
+    }
+
+    /// Reads the content of an `.onnx` file. It cannot refer to other files.
+    pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Self> {
+        ketch_onnx::Model::from_bytes(bytes.into()).map(Self::new).lift()
+    }
+
+    fn new(onnx: ketch_onnx::Model) -> Self {
+        let ports = |ports: &[ketch_onnx::Port]| ports.iter().map(Port::new).collect();
+        Self { inputs: ports(onnx.inputs()), outputs: ports(onnx.outputs()), onnx: Arc::new(onnx) }
+    }
+
+    /// The inputs that a run needs.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The outputs that a run gives. Their real shapes follow from the inputs, whatever is declared.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// The free-form properties in the file.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        self.onnx.metadata()
+    }
+
+    /// The version of ONNX's default operator set that the model is written in.
+    pub fn opset(&self) -> Option<i64> {
+        self.onnx.opset()
+    }
+
+    /// Every operator that the model uses, in order of name.
+    pub fn operators(&self) -> Vec<Operator> {
+        let operators = self.onnx.operators().into_iter();
+        operators.map(|used| Operator { name: used.name, count: used.count, supported: used.supported }).collect()
+    }
+
+    /// Prepares the model to run.
+    ///
+    /// If the model or [`Options::shape`] fixes every input's shape, all the work is done now. Otherwise each new set
+    /// of shapes is compiled at its first run.
+    pub fn compile(&self, options: &Options) -> Result<Engine> {
+        Engine::new(self, options)
+    }
+
+    /// Names every missing operator at once, so that nobody has to find them one by one.
+    pub(crate) fn check_operators(&self) -> Result<()> {
+        let missing = self.onnx.operators().into_iter().filter(|used| !used.supported);
+        let missing: Vec<_> =
+            missing.map(|used| format!("{} (node {})", used.name.escape_debug(), used.first)).collect();
+        let message = match missing.as_slice() {
+            [] => return Ok(()),
+            [one] => format!("the operator {one} is not supported"),
+            many => format!("these operators are not supported: {}", many.join(", ")),
+        };
+        Err(ErrorKind::Unsupported.because(message))
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("inputs", &self.inputs).field("outputs", &self.outputs).finish_non_exhaustive()
+    }
+}
+
+impl Port {
+    fn new(port: &ketch_onnx::Port) -> Self {
+        let extent = |extent: &ketch_onnx::Extent| match extent {
+            ketch_onnx::Extent::Fixed(size) => Extent::Fixed(*size),
+            ketch_onnx::Extent::Free(name) => Extent::Free(name.clone()),
+        };
+        Self {
+            name: port.name.clone(),
+            dtype: port.dtype.as_ref().ok().copied().map(DType::from_ir),
+            shape: port.shape.as_ref().map(|shape| shape.iter().map(extent).collect()),
+        }
+    }
+
+    pub(crate) fn fixed_shape(&self) -> Option<Vec<usize>> {
+        let size = |extent: &Extent| if let Extent::Fixed(size) = extent { Some(*size) } else { None };
+        self.shape.as_ref()?.iter().map(size).collect()
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let dtype = self.dtype.map_or("?".to_owned(), |dtype| dtype.to_string());
+        match &self.shape {
+            Some(shape) => write!(f, "{dtype}[{}]", shape.iter().map(Extent::to_string).collect::<Vec<_>>().join(",")),
+            None => write!(f, "{dtype}[...]"),
+        }
+    }
+}
+
+impl fmt::Display for Extent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(size) => size.fmt(f),
+            Self::Free(name) if name.is_empty() => f.write_str("?"),
+            Self::Free(name) => name.escape_debug().fmt(f),
+        }
+    }
+}

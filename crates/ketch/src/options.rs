@@ -1,0 +1,147 @@
+//! How to compile.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::Error;
+use crate::error::bad_input;
+
+macro_rules! named {
+    ($(#[$doc:meta])* $name:ident $what:literal { $($(#[$meta:meta])* $variant:ident $text:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$meta])* $variant,)+
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $text,)+ })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                match text {
+                    $($text => Ok(Self::$variant),)+
+                    _ => Err(bad_input!("unknown {} {text:?}: expected one of {}", $what, [$($text),+].join(", "))),
+                }
+            }
+        }
+    };
+}
+
+named! {
+    /// Where a model runs. It prints and parses as the command line spells it.
+    Target "target" {
+        /// A GPU if one can be used, or else the CPU.
+        #[default]
+        Auto "auto",
+        /// An NVIDIA GPU.
+        Cuda "cuda",
+        /// The CPU, on all its cores.
+        Cpu "cpu",
+        /// The CPU, slowly and plainly, with no rewriting: what the other targets are checked against.
+        Ref "ref",
+        /// A simulated GPU, which runs the GPU's kernels on the CPU. It needs a C++ compiler.
+        Sim "sim",
+    }
+}
+
+named! {
+    /// The type in which a GPU keeps a model's float32 values. Sums stay float32, and inputs and outputs keep their
+    /// declared types. It prints and parses as `fp32`, `fp16` or `bf16`.
+    Precision "precision" {
+        /// Float32, as the model says.
+        #[default]
+        F32 "fp32",
+        /// IEEE half precision.
+        F16 "fp16",
+        /// Bfloat16, which has float32's range and fewer digits.
+        Bf16 "bf16",
+    }
+}
+
+/// How to compile and run a model. Start from the default, and chain what differs.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) target: Target,
+    pub(crate) device: Option<usize>,
+    pub(crate) arch: Option<String>,
+    pub(crate) precision: Precision,
+    pub(crate) streams: Option<usize>,
+    pub(crate) spin: bool,
+    pub(crate) shapes: BTreeMap<String, Vec<usize>>,
+    pub(crate) dump: Option<PathBuf>,
+    pub(crate) progress: Progress,
+}
+
+#[derive(Clone)]
+pub(crate) struct Progress(pub(crate) Arc<dyn Fn(usize, usize) + Send + Sync>);
+
+impl Default for Progress {
+    fn default() -> Self {
+        Self(Arc::new(|_, _| ()))
+    }
+}
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+impl Options {
+    /// Where to run. A named target that is missing is an error.
+    pub fn target(self, target: Target) -> Self {
+        Self { target, ..self }
+    }
+
+    /// Which GPU to use, counting from zero. With this set, [`Target::Auto`] never chooses the CPU.
+    pub fn device(self, index: usize) -> Self {
+        Self { device: Some(index), ..self }
+    }
+
+    /// The GPU architecture to simulate or to plan for, such as `sm_80`.
+    pub fn arch(self, name: impl Into<String>) -> Self {
+        Self { arch: Some(name.into()), ..self }
+    }
+
+    /// The precision inside the model. Targets on the CPU keep float32.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// The most GPU streams on which to run independent branches side by side.
+    pub fn streams(self, count: usize) -> Self {
+        Self { streams: Some(count.max(1)), ..self }
+    }
+
+    /// Whether to keep a core busy while waiting for the GPU, which saves some microseconds a run. The default sleeps.
+    pub fn spin(self, spin: bool) -> Self {
+        Self { spin, ..self }
+    }
+
+    /// Fixes an input's shape, in place of what the model declares.
+    pub fn shape(mut self, input: impl Into<String>, shape: &[usize]) -> Self {
+        self.shapes.insert(input.into(), shape.to_vec());
+        self
+    }
+
+    /// Writes every stage as text to this folder, with each kernel's source and code, and each launch's arguments.
+    pub fn dump(self, folder: impl Into<PathBuf>) -> Self {
+        Self { dump: Some(folder.into()), ..self }
+    }
+
+    /// Calls this, on any thread, with the number of kernels compiled so far and the number to compile.
+    pub fn on_progress(self, report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        Self { progress: Progress(Arc::new(report)), ..self }
+    }
+}
