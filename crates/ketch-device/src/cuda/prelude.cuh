@@ -119,6 +119,8 @@ DEVICE float fast_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+// Good to two units in the last place, and zero for divisors above 2^126.
+DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 
 // The greater or lesser value, or NaN if either is.
 DEVICE float max_or_nan(float a, float b) {
@@ -207,10 +209,12 @@ DEVICE void multiply_add(bf16, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// Stores two floats at the place that `shared` has in the shared memory of the cluster's block `rank`.
-DEVICE void store_in_cluster(void* shared, u32 rank, float first, float second) {
+// Stores 16 aligned bytes at the place that `shared` has in the shared memory of the cluster's block `rank`.
+DEVICE void store_in_cluster(void* shared, u32 rank, const float (&values)[4]) {
     u32 remote;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(shared)), "r"(rank));
-    asm volatile("st.shared::cluster.v2.f32 [%0], {%1,%2};" ::"r"(remote), "f"(first), "f"(second) : "memory");
+    asm volatile("st.shared::cluster.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(remote), "f"(values[0]), "f"(values[1]),
+                 "f"(values[2]), "f"(values[3])
+                 : "memory");
 }
 #endif

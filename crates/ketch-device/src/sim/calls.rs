@@ -54,7 +54,7 @@ struct Calls {
     copy_async: extern "C" fn(usize, usize, bool),
     commit_copies: extern "C" fn(),
     wait_for_copies: extern "C" fn(u32),
-    store_in_cluster: extern "C" fn(usize, u32, f32, f32),
+    store_in_cluster: extern "C" fn(usize, u32, &[f32; 4]),
 }
 
 /// Defines the functions that kernels call, each with the calling thread at hand, and the table of them.
@@ -83,8 +83,8 @@ calls! {
     fn copy_async(shared: usize, global: usize, real: bool) { thread.copy_async(shared, real.then_some(global)) }
     fn commit_copies() { thread.commit_copies() }
     fn wait_for_copies(pending: u32) { thread.wait_for_copies(pending) }
-    fn store_in_cluster(shared: usize, rank: u32, first: f32, second: f32) {
-        thread.store_in_cluster(shared, rank as usize, [first, second])
+    fn store_in_cluster(shared: usize, rank: u32, values: &[f32; 4]) {
+        thread.store_in_cluster(shared, rank as usize, *values)
     }
 }
 

@@ -29,7 +29,7 @@ struct Calls {
     void (*copy_async)(void* shared, const void* global, bool real);
     void (*commit_copies)();
     void (*wait_for_copies)(u32 pending);
-    void (*store_in_cluster)(void* shared, u32 rank, float first, float second);
+    void (*store_in_cluster)(void* shared, u32 rank, const float (&values)[4]);
 };
 
 struct Module {
@@ -161,6 +161,7 @@ DEVICE u32 narrow_pair_bf16(float low, float high) { return narrow_bf16(low).bit
 DEVICE float sim_flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
 DEVICE float fast_exp2(float x) { return sim_flush(__builtin_exp2f(x)); }
 DEVICE float fast_reciprocal(float x) { return sim_flush(1 / sim_flush(x)); }
+DEVICE float fast_divide(float a, float b) { return a * fast_reciprocal(b); }
 
 DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
@@ -199,8 +200,8 @@ DEVICE void multiply_add(bf16, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 
 #if __CUDA_ARCH__ >= 900
 SIM_CALL void cluster_arrive(SIM_LINE) { sim::calls.meet(sim::ARRIVE, line, nullptr); }
 SIM_CALL void cluster_wait(SIM_LINE) { sim::calls.meet(sim::CLUSTER, line, nullptr); }
-SIM_CALL void store_in_cluster(void* shared, u32 rank, float first, float second) {
-    sim::calls.store_in_cluster(shared, rank, first, second);
+SIM_CALL void store_in_cluster(void* shared, u32 rank, const float (&values)[4]) {
+    sim::calls.store_in_cluster(shared, rank, values);
 }
 #endif
 

@@ -220,8 +220,8 @@ impl<'a> Thread<'a> {
         }
     }
 
-    pub fn store_in_cluster(&self, at: usize, rank: usize, values: [f32; 2]) {
-        self.check_shared(at, 8).unwrap_or_else(|what| self.fail(what));
+    pub fn store_in_cluster(&self, at: usize, rank: usize, values: [f32; 4]) {
+        self.check_shared(at, 16).unwrap_or_else(|what| self.fail(what));
         let Some(target) = self.cluster.get(rank) else {
             self.fail(format!("stores to block {rank} of a cluster of {}", self.cluster.len()))
         };
@@ -232,6 +232,6 @@ impl<'a> Thread<'a> {
             target.must_pass.set(target.must_pass.get().max(self.arrivals.get() + 1));
         }
         // SAFETY: every block's shared memory has the same size, and only this host thread uses the cluster's.
-        unsafe { ptr::write((at - self.shared.start + target.shared.start) as *mut [f32; 2], values) };
+        unsafe { ptr::write((at - self.shared.start + target.shared.start) as *mut [f32; 4], values) };
     }
 }

@@ -29,8 +29,12 @@ fn broken_rules_are_errors() {
         (EARLY, "", "never waits"),
         (EARLY, "u32 v = in[t]; wait_for_previous_kernel(); out[t] = v;", "reads memory that is not constant before"),
         (EARLY, "out[t] = 0; wait_for_previous_kernel();", "writes memory that is not constant before"),
-        (PAIR, "store_in_cluster(shared, 1 - block_z(), 0, 0);", "before a cluster barrier"),
-        (PAIR, "cluster_arrive(); cluster_wait(); store_in_cluster(shared, 1 - block_z(), 0, 0);", "may end before"),
+        (PAIR, "store_in_cluster(shared, 1 - block_z(), {0, 0, 0, 0});", "before a cluster barrier"),
+        (
+            PAIR,
+            "cluster_arrive(); cluster_wait(); store_in_cluster(shared, 1 - block_z(), {0, 0, 0, 0});",
+            "may end before",
+        ),
         (PAIR, "if (block_z()) { cluster_arrive(); cluster_wait(); }", "divergent barrier"),
         (PAIR, "cluster_wait();", "not every thread has arrived"),
     ] {

@@ -1,0 +1,190 @@
+// Attention in one pass over the keys, with a running softmax, so that scores never reach memory.
+//
+// Each of a stack of heads has QUERIES queries and KEYS keys of KEY_SIZE elements, and values of VALUE_SIZE.
+// `query_chunk`, `key_chunk` and `value_chunk` give their addresses. A score is SCALE times a dot product, plus
+// `Bias` (in vectors of BIAS_WIDTH) if BIASED. A block has WARPS_DOWN warps with WARP_QUERIES queries each,
+// WARPS_DEEP times over with each set taking WARP_KEYS of every step's keys.
+
+constexpr u32 TILE_QUERIES = WARPS_DOWN * WARP_QUERIES, STEP_KEYS = WARPS_DEEP * WARP_KEYS, BLOCKS_DOWN = WARP_QUERIES / 16;
+constexpr u32 KEY_DEPTH = (KEY_SIZE + 15) / 16 * 16, VALUE_DEPTH = (VALUE_SIZE + 15) / 16 * 16;
+// Eight spare elements in each row put neighbouring rows in different banks.
+constexpr u32 KEY_PITCH = KEY_DEPTH + 8, VALUE_PITCH = VALUE_DEPTH + 8, STAGE_HALVES = STEP_KEYS * (KEY_PITCH + VALUE_PITCH);
+// A row of partial results ends with its largest score and its sum of weights.
+constexpr u32 PARTIAL_PITCH = VALUE_DEPTH + 8;
+// Without a bias, a positive scale commutes with the maximum and joins the exponential's own factor.
+constexpr bool SCALES_LATE = !BIASED && SCALE > 0;
+constexpr float EXPONENT_FACTOR = SCALES_LATE ? SCALE * LOG2_E : LOG2_E;
+
+// Starts copying LINES rows of SIZE elements, padded with zeros. `chunk(row, k, real)` gives an address.
+template <u32 LINES, u32 SIZE, class Chunk> DEVICE void copy_rows(Half* to, Chunk chunk) {
+    constexpr u32 ACROSS = (SIZE + 15) / 16 * 2;
+    UNROLL for (u32 first = 0; first < LINES * ACROSS; first += THREADS) {
+        const u32 at = first + thread_index(), row = at / ACROSS, k = at % ACROSS;
+        if (first + THREADS > LINES * ACROSS && row >= LINES) break;
+        bool real = 8 * k < SIZE;
+        const Half* from = chunk(row, k, real);
+        copy_async(to + row * (8 * ACROSS + 8) + 8 * k, from, real);
+    }
+}
+
+template <class Combine> DEVICE float across_row(float value, Combine combine) {
+    value = combine(value, shuffle_xor(value, 1));
+    return combine(value, shuffle_xor(value, 2));
+}
+
+// While every score is minus infinity, subtracting that would give NaN.
+DEVICE float finite_peak(float peak) { return peak == MINUS_INFINITY ? 0 : peak; }
+DEVICE float weight(float score, float peak) {
+    return fast_exp2(SCALES_LATE ? score * EXPONENT_FACTOR - peak * EXPONENT_FACTOR : (score - peak) * EXPONENT_FACTOR);
+}
+
+// A warp's running results. Each lane has a share of two rows in every block of 16 queries.
+struct Running {
+    float sums[BLOCKS_DOWN][VALUE_DEPTH / 8][4] = {};
+    float peaks[2 * BLOCKS_DOWN], totals[2 * BLOCKS_DOWN] = {};
+
+    DEVICE Running() { EACH(2 * BLOCKS_DOWN) peaks[e] = MINUS_INFINITY; }
+
+    // Turns scores into weights, and rescales what came before to the new peaks.
+    DEVICE void admit(float (&scores)[BLOCKS_DOWN][WARP_KEYS / 8][4]) {
+        UNROLL for (u32 row = 0; row < 2 * BLOCKS_DOWN; row++) {
+            const auto score = [&](u32 e) -> float& { return scores[row / 2][e / 2][row % 2 * 2 + e % 2]; };
+            float peak = peaks[row];
+            EACH(WARP_KEYS / 4) peak = fmaxf(peak, score(e));
+            peak = across_row(peak, [](float a, float b) { return fmaxf(a, b); });
+            const float base = finite_peak(peak), fade = fast_exp2((peaks[row] - base) * EXPONENT_FACTOR);
+            peaks[row] = peak;
+            totals[row] *= fade;
+            EACH(VALUE_DEPTH / 4) sums[row / 2][e / 2][row % 2 * 2 + e % 2] *= fade;
+            EACH(WARP_KEYS / 4) totals[row] += score(e) = weight(score(e), base);
+        }
+    }
+
+    DEVICE void add_values(const float (&weights)[BLOCKS_DOWN][WARP_KEYS / 8][4], const Half* values, u32 lane) {
+        UNROLL for (u32 k = 0; k < WARP_KEYS / 16; k++) {
+            // Two blocks of sums have the layout of one left operand.
+            u32 a[BLOCKS_DOWN][4];
+            UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++)
+                EACH(4) a[i][e] = narrow_pair(Half{}, weights[i][2 * k + e / 2][e % 2 * 2], weights[i][2 * k + e / 2][e % 2 * 2 + 1]);
+            UNROLL for (u32 j = 0; j < VALUE_DEPTH / 16; j++) {
+                u32 b[4];
+                load_matrices_transposed(b, values + (16 * k + lane % 16) * VALUE_PITCH + 16 * j + lane / 16 * 8);
+                UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++) EACH(2) multiply_add(Half{}, sums[i][2 * j + e], a[i], b[2 * e], b[2 * e + 1]);
+            }
+        }
+    }
+
+    DEVICE void deposit(float* partial, u32 lane) const {
+        UNROLL for (u32 row = 0; row < 2 * BLOCKS_DOWN; row++) {
+            float* to = partial + (8 * row + lane / 4) * PARTIAL_PITCH;
+            UNROLL for (u32 j = 0; j < VALUE_DEPTH / 8; j++) {
+                const float pair[2] = {sums[row / 2][j][row % 2 * 2], sums[row / 2][j][row % 2 * 2 + 1]};
+                store_pack<2>(to + 8 * j + lane % 4 * 2, pair);
+            }
+            const float facts[2] = {peaks[row], across_row(totals[row], [](float a, float b) { return a + b; })};
+            if (lane % 4 == 0) store_pack<2>(to + VALUE_DEPTH, facts);
+        }
+    }
+};
+
+// Joins the partial results of the warps that shared a query's keys.
+DEVICE void join(float (&values)[8], const float* row, u32 column) {
+    constexpr u32 APART = TILE_QUERIES * PARTIAL_PITCH;
+    float peak = MINUS_INFINITY, total = 0;
+    EACH(WARPS_DEEP) peak = fmaxf(peak, row[e * APART + VALUE_DEPTH]);
+    EACH(8) values[e] = 0;
+    UNROLL for (u32 layer = 0; layer < WARPS_DEEP; layer++, row += APART) {
+        const float fade = fast_exp2((row[VALUE_DEPTH] - finite_peak(peak)) * EXPONENT_FACTOR);
+        Pack<float, 8> sums;
+        sums.load<4>(row + column, true);
+        total += fade * row[VALUE_DEPTH + 1];
+        EACH(8) values[e] += fade * sums[e];
+    }
+    const float share = total == 0 ? 0 : fast_reciprocal(total);
+    EACH(8) values[e] *= share;
+}
+
+KERNEL(THREADS, 1) void attention(const Arguments args) {
+    release_next_kernel();
+    const Offset down = (QUERIES + TILE_QUERIES - 1) / TILE_QUERIES, steps = (KEYS + STEP_KEYS - 1) / STEP_KEYS;
+    const Offset head = block_x() / down, first_query = block_x() % down * TILE_QUERIES;
+    const u32 lane = thread_index() % LANES, warp = thread_index() / LANES;
+    const u32 own_queries = warp % WARPS_DOWN * WARP_QUERIES, layer = warp / WARPS_DOWN;
+    Half* queries = (Half*)shared_memory();
+    const auto stage = [&](Offset step) { return queries + TILE_QUERIES * KEY_PITCH + step % 2 * STAGE_HALVES; };
+    const auto load = [&](Offset step) {
+        const auto exists = [&](u32 row) { return KEYS % STEP_KEYS == 0 || step * STEP_KEYS + row < KEYS; };
+        copy_rows<STEP_KEYS, KEY_SIZE>(stage(step), [&](u32 row, u32 k, bool& real) {
+            return key_chunk(args, head, step * STEP_KEYS + row, k, real &= exists(row));
+        });
+        copy_rows<STEP_KEYS, VALUE_SIZE>(stage(step) + STEP_KEYS * KEY_PITCH, [&](u32 row, u32 k, bool& real) {
+            return value_chunk(args, head, step * STEP_KEYS + row, k, real &= exists(row));
+        });
+        commit_copies();
+    };
+    wait_for_previous_kernel();
+    copy_rows<TILE_QUERIES, KEY_SIZE>(queries, [&](u32 row, u32 k, bool& real) {
+        return query_chunk(args, head, first_query + row, k, real &= first_query + row < QUERIES);
+    });
+    load(0);
+
+    Running running;
+    u32 q[BLOCKS_DOWN][KEY_DEPTH / 16][4];
+    NO_UNROLL for (Offset step = 0; step < steps; step++) {
+        const Offset first_key = step * STEP_KEYS + layer * WARP_KEYS + lane % 4 * 2;
+#if BIASED
+        // Past the edges it loads the first bias again, which spares a branch.
+        Bias biases[2 * BLOCKS_DOWN][WARP_KEYS / 4 / BIAS_WIDTH];
+        UNROLL for (u32 row = 0; row < 2 * BLOCKS_DOWN; row++) EACH(WARP_KEYS / 4 / BIAS_WIDTH) {
+            const Offset query = first_query + own_queries + 8 * row + lane / 4, key = first_key + e * BIAS_WIDTH / 2 * 8 + e * BIAS_WIDTH % 2;
+            biases[row][e].locate(args, head, query < QUERIES ? query : 0, key < KEYS ? key / BIAS_WIDTH : 0);
+            biases[row][e].fetch(args);
+        }
+#endif
+        wait_for_copies<0>();
+        sync_block();
+        if (step + 1 < steps) load(step + 1);
+        if (step == 0) UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++) EACH(KEY_DEPTH / 16)
+            load_matrices(q[i][e], queries + (own_queries + 16 * i + lane % 16) * KEY_PITCH + 16 * e + lane / 16 * 8);
+
+        float scores[BLOCKS_DOWN][WARP_KEYS / 8][4] = {};
+        const Half* keys = stage(step) + layer * WARP_KEYS * KEY_PITCH;
+        UNROLL for (u32 k = 0; k < KEY_DEPTH / 16; k++) UNROLL for (u32 j = 0; j < WARP_KEYS / 16; j++) {
+            u32 b[4];
+            load_matrices(b, keys + (16 * j + lane / 16 * 8 + lane % 8) * KEY_PITCH + 16 * k + lane / 8 % 2 * 8);
+            UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++) EACH(2) multiply_add(Half{}, scores[i][2 * j + e], q[i][k], b[2 * e], b[2 * e + 1]);
+        }
+
+        const auto each_score = [&](auto visit) {
+            UNROLL for (u32 row = 0; row < 2 * BLOCKS_DOWN; row++)
+                EACH(WARP_KEYS / 4) visit(scores[row / 2][e / 2][row % 2 * 2 + e % 2], row, e);
+        };
+        if (!SCALES_LATE) each_score([](float& score, u32, u32) { score *= SCALE; });
+#if BIASED
+        each_score([&](float& score, u32 row, u32 e) {
+            float bias[BIAS_WIDTH];
+            biases[row][e / BIAS_WIDTH].evaluate(args, bias);
+            score += bias[e % BIAS_WIDTH];
+        });
+#endif
+        if (KEYS % STEP_KEYS != 0 && step + 1 == steps)
+            each_score([&](float& score, u32, u32 e) { score = first_key + e / 2 * 8 + e % 2 < KEYS ? score : MINUS_INFINITY; });
+        running.admit(scores);
+        running.add_values(scores, stage(step) + STEP_KEYS * KEY_PITCH + layer * WARP_KEYS * VALUE_PITCH, lane);
+    }
+
+    sync_block();
+    float* partial = (float*)shared_memory();
+    running.deposit(partial + (layer * TILE_QUERIES + own_queries) * PARTIAL_PITCH, lane);
+    sync_block();
+    for (u32 at = thread_index(); at < TILE_QUERIES * VALUE_SIZE / 8; at += THREADS) {
+        const u32 row = at / (VALUE_SIZE / 8), vector = at % (VALUE_SIZE / 8);
+        if (first_query + row >= QUERIES) break;
+        Result result;
+        result.locate(args, head, first_query + row, vector);
+        result.fetch(args);
+        float values[8];
+        join(values, partial + row * PARTIAL_PITCH, 8 * vector);
+        result.store(args, values);
+    }
+}

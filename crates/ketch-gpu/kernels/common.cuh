@@ -1,0 +1,164 @@
+// What fused code and every kernel use: vectors in memory, and the elementwise primitives.
+// APPROXIMATE allows errors far below float16's rounding. Offset is u32, or u64 for very large tensors.
+
+#define EACH(count) UNROLL for (u32 e = 0; e < (count); e++)
+#define MINUS_INFINITY float_of(0xff800000)
+
+template <bool FIRST, class A, class B> struct Choice { typedef A Type; };
+template <class A, class B> struct Choice<false, A, B> { typedef B Type; };
+template <class T> constexpr bool IS_HALF = false;
+template <> constexpr bool IS_HALF<f16> = true;
+template <> constexpr bool IS_HALF<bf16> = true;
+
+// From the type in memory to the type in registers, and back.
+
+template <class T> DEVICE T widen(T value) { return value; }
+template <class T, class Wide> DEVICE T narrow(Wide value) { return value; }
+template <> DEVICE f16 narrow<f16, float>(float value) { return narrow_f16(value); }
+template <> DEVICE bf16 narrow<bf16, float>(float value) { return narrow_bf16(value); }
+DEVICE u32 narrow_pair(f16, float low, float high) { return narrow_pair_f16(low, high); }
+DEVICE u32 narrow_pair(bf16, float low, float high) { return narrow_pair_bf16(low, high); }
+
+template <class To, class From> DEVICE To reinterpret(From value) {
+    union { From from; To to; } both = {value};
+    return both.to;
+}
+
+// COUNT neighbouring elements, as they lie in memory. Halves stay paired in words until they are used, so that
+// nothing waits for a load too soon.
+template <class T, int COUNT> struct Pack {
+    typedef typename Choice<IS_HALF<T>, u32, T>::Type Word;
+    static constexpr int WORDS = COUNT * sizeof(T) / sizeof(Word);
+    Word words[WORDS];
+
+    // The most that one instruction can move, at an address that is a multiple of ALIGNMENT elements.
+    template <int ALIGNMENT> struct alignas(ALIGNMENT * sizeof(T) < 16 ? ALIGNMENT * sizeof(T) : 16) Access {
+        static constexpr int SIZE = (ALIGNMENT * sizeof(T) < 16 ? ALIGNMENT * sizeof(T) : 16) / sizeof(Word);
+        Word words[SIZE];
+    };
+
+    // Gives zeros, and reads nothing, unless `wanted`.
+    template <int ALIGNMENT> DEVICE void load(const T* from, bool wanted) {
+        typedef Access<ALIGNMENT> Part;
+        UNROLL for (int i = 0; i < WORDS / Part::SIZE; i++) {
+            Part part = {};
+            if (wanted) part = ((const Part*)from)[i];
+            EACH(Part::SIZE) words[i * Part::SIZE + e] = part.words[e];
+        }
+    }
+
+    template <int ALIGNMENT> DEVICE void store(T* to) const {
+        typedef Access<ALIGNMENT> Part;
+        UNROLL for (int i = 0; i < WORDS / Part::SIZE; i++) {
+            Part part;
+            EACH(Part::SIZE) part.words[e] = words[i * Part::SIZE + e];
+            ((Part*)to)[i] = part;
+        }
+    }
+
+    DEVICE auto operator[](u32 e) const {
+        if constexpr (IS_HALF<T>) return widen(T{(u16)(words[e / 2] >> e % 2 * 16)});
+        else return words[e];
+    }
+};
+
+template <int ALIGNMENT, class T, class Wide, int COUNT> DEVICE void store_pack(T* to, const Wide (&values)[COUNT]) {
+    Pack<T, COUNT> pack;
+    if constexpr (IS_HALF<T>) { EACH(COUNT / 2) pack.words[e] = narrow_pair(T{}, values[2 * e], values[2 * e + 1]); }
+    else { EACH(COUNT) pack.words[e] = values[e]; }
+    pack.template store<ALIGNMENT>(to);
+}
+
+// Coordinates. One that is negative has wrapped around.
+
+typedef Choice<sizeof(Offset) == 8, i64, i32>::Type SignedOffset;
+
+DEVICE Offset clamped(Offset at, Offset size) { return (SignedOffset)at < 0 ? 0 : at < size ? at : size - 1; }
+DEVICE Offset wrapped(Offset at, Offset size) {
+    const SignedOffset rest = (SignedOffset)at % (SignedOffset)size;
+    return rest < 0 ? rest + size : rest;
+}
+DEVICE Offset reflected(Offset at, Offset size) {
+    const Offset period = size > 1 ? 2 * size - 2 : 1, phase = wrapped(at, period);
+    return phase < size ? phase : period - phase;
+}
+
+// An index from the model's data. If it is out of range, the run reports `fault` and reads the first element.
+DEVICE Offset checked_index(i64 index, Offset size, bool used, u32* status, u32 fault) {
+    if (index < 0) index += size;
+    if ((u64)index < size) return index;
+    if (used) *status = fault;
+    return 0;
+}
+
+// The elementwise primitives that are not C operators or C functions. Templates serve the integers.
+
+constexpr float LOG2_E = 1.442695041f;
+
+template <class T> DEVICE T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x != x ? x : 0; }
+
+DEVICE float exponential(float x) { return APPROXIMATE ? fast_exp2(x * LOG2_E) : expf(x); }
+DEVICE double exponential(double x) { return exp(x); }
+
+DEVICE float sigmoid(float x) { return APPROXIMATE ? fast_reciprocal(1 + exponential(-x)) : 1 / (1 + expf(-x)); }
+DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
+DEVICE float hyperbolic_tangent(float x) { return APPROXIMATE ? 2 * sigmoid(2 * x) - 1 : tanhf(x); }
+DEVICE double hyperbolic_tangent(double x) { return tanh(x); }
+
+// The approximation is formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7.
+DEVICE float error_function(float x) {
+    if (!APPROXIMATE) return erff(x);
+    const float t = fast_reciprocal(1 + 0.3275911f * fabsf(x));
+    const float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    return copysignf(1 - tail * exponential(-x * x), x);
+}
+DEVICE double error_function(double x) { return erf(x); }
+
+template <class T> constexpr bool IS_SIGNED = (T)-1 < 0;
+
+// The lowest integer divided by -1 overflows, and so is done as a wrapping negation.
+template <class T> DEVICE T divide(T a, T b) { return b == 0 ? 0 : IS_SIGNED<T> && b == (T)-1 ? (T)(0 - (u64)a) : a / b; }
+DEVICE float divide(float a, float b) { return APPROXIMATE ? fast_divide(a, b) : a / b; }
+DEVICE double divide(double a, double b) { return a / b; }
+
+template <class T> DEVICE T truncated_remainder(T a, T b) { return b == 0 || (IS_SIGNED<T> && b == (T)-1) ? 0 : a % b; }
+DEVICE float truncated_remainder(float a, float b) { return fmodf(a, b); }
+DEVICE double truncated_remainder(double a, double b) { return fmod(a, b); }
+
+template <class T> DEVICE T floored_remainder(T a, T b) {
+    const T rest = truncated_remainder(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <class T> DEVICE T power(T base, T exponent) {
+    if (exponent < 0) return base == 1 || base == (T)-1 ? (exponent & 1 ? base : 1) : 0;
+    u64 result = 1;
+    for (u64 square = base, rest = exponent; rest; rest >>= 1, square *= square)
+        if (rest & 1) result *= square;
+    return result;
+}
+DEVICE float power(float base, float exponent) {
+    return exponent == 2 ? base * base : exponent == 3 ? base * base * base : powf(base, exponent);
+}
+DEVICE double power(double base, double exponent) { return pow(base, exponent); }
+
+template <class T> DEVICE T greater(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> DEVICE T lesser(T a, T b) { return a < b || a != a ? a : b; }
+DEVICE float greater(float a, float b) { return max_or_nan(a, b); }
+DEVICE float lesser(float a, float b) { return min_or_nan(a, b); }
+
+template <class T> DEVICE T shift_left(T a, T b) { return (u64)b < 8 * sizeof(T) ? (T)((u64)a << b) : 0; }
+template <class T> DEVICE T shift_right(T a, T b) { return (u64)b < 8 * sizeof(T) ? a >> b : a < 0 ? -1 : 0; }
+
+template <class Float> DEVICE i64 truncate_signed(Float x) {
+    return x != x ? 0 : x >= (Float)0x1p63 ? 0x7fffffffffffffff : x <= (Float)-0x1p63 ? (i64)(1ull << 63) : (i64)x;
+}
+template <class Float> DEVICE u64 truncate_unsigned(Float x) { return x >= (Float)0x1p64 ? ~0ull : x > 0 ? (u64)x : 0; }
+
+// The value that the lane whose number differs by `mask` holds.
+template <class T> DEVICE T shuffle_xor(T value, int mask) {
+    union { T value; u32 words[(sizeof(T) + 3) / 4]; } both = {value};
+    EACH((sizeof(T) + 3) / 4) both.words[e] = shuffle_xor_bits(both.words[e], mask);
+    return both.value;
+}

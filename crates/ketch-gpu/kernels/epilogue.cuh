@@ -1,0 +1,100 @@
+// Takes a tile's sums through `Result`, in vectors of WIDTH, with the first WORKERS threads of the block.
+//
+// If one warp has the whole depth, each thread finishes its own sums. Otherwise the partial sums meet in shared memory
+// at PARTIAL_OFFSET, and each of the cluster's SPLIT blocks finishes some of the rows.
+
+constexpr u32 WORKERS = WARPS_DOWN * WARPS_ACROSS * WARPS_DEEP * LANES, PARTS = SPLIT * WARPS_DEEP;
+constexpr u32 OWN_ROWS = (TILE_ROWS + SPLIT - 1) / SPLIT, PARTIAL_PITCH = TILE_COLUMNS + 4;
+constexpr u32 ROW_VECTORS = TILE_COLUMNS / WIDTH, RUN_VECTORS = 8 / WIDTH;
+constexpr u32 SLOTS = PARTS == 1 ? Sums::RUNS * RUN_VECTORS : (OWN_ROWS * ROW_VECTORS + WORKERS - 1) / WORKERS;
+// Vectors whose operands are loaded together. The first batch's loads overlap the multiplication.
+constexpr u32 BATCH = SLOTS < 4 ? SLOTS : 4;
+
+// A block's position in the product.
+struct Tile {
+    Offset batch, first_row, first_column;
+
+    DEVICE Tile(const Arguments& args, Offset number) {
+        const Offset across = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS, down = (ROWS + TILE_ROWS - 1) / TILE_ROWS;
+        first_column = number % across * TILE_COLUMNS;
+        first_row = number / across % down * TILE_ROWS;
+        batch = number / across / down;
+    }
+    DEVICE bool has_row(const Arguments& args, u32 row) const { return ROWS % TILE_ROWS == 0 || first_row + row < ROWS; }
+    DEVICE bool has_column(const Arguments& args, u32 column) const {
+        return COLUMNS % TILE_COLUMNS == 0 || first_column + column < COLUMNS;
+    }
+};
+
+DEVICE u32 cluster_rank() { return SPLIT > 1 ? block_z() : 0; }
+
+struct Epilogue {
+    Result results[BATCH];
+    bool real[BATCH];
+
+    DEVICE void locate(const Arguments& args, const Tile& tile, const Sums& sums, u32 first = 0) {
+        UNROLL for (u32 i = 0; i < BATCH; i++) {
+            const u32 slot = first + i, vector = slot * WORKERS + thread_index();
+            const u32 row = PARTS == 1 ? sums.row(slot / RUN_VECTORS) : cluster_rank() * OWN_ROWS + vector / ROW_VECTORS;
+            const u32 column = PARTS == 1 ? sums.column(slot / RUN_VECTORS) + slot % RUN_VECTORS * WIDTH : vector % ROW_VECTORS * WIDTH;
+            const bool owned = PARTS == 1 ? slot < SLOTS : vector < OWN_ROWS * ROW_VECTORS && row < TILE_ROWS;
+            real[i] = owned && tile.has_row(args, row) && tile.has_column(args, column);
+            if (real[i]) results[i].locate(args, tile.batch, tile.first_row + row, (tile.first_column + column) / WIDTH);
+        }
+    }
+
+    DEVICE void fetch(const Arguments& args) {
+        EACH(BATCH) if (real[e]) results[e].fetch(args);
+    }
+
+    // Follows `locate` and `fetch`. With a split, every block of the cluster must be known to be running.
+    DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) {
+        float* partial = (float*)(shared_memory() + PARTIAL_OFFSET);
+        if (PARTS > 1) exchange(args, tile, sums, partial);
+        UNROLL for (u32 first = 0; first < SLOTS; first += BATCH) {
+            if (first > 0) {
+                locate(args, tile, sums, first);
+                fetch(args);
+            }
+            UNROLL for (u32 i = 0; i < BATCH; i++) {
+                const u32 slot = first + i;
+                if (slot >= SLOTS || !real[i]) continue;
+                float values[WIDTH] = {};
+                if (PARTS == 1) { EACH(WIDTH) values[e] = sums.element(slot / RUN_VECTORS, slot % RUN_VECTORS * WIDTH + e); }
+                else { add_parts(values, partial, slot * WORKERS + thread_index()); }
+                results[i].store(args, values);
+            }
+        }
+    }
+
+    static DEVICE void exchange(const Arguments& args, const Tile& tile, const Sums& sums, float* partial) {
+        UNROLL for (u32 run = 0; run < Sums::RUNS; run++) {
+            const u32 row = sums.row(run), part = cluster_rank() * WARPS_DEEP + sums.layer;
+            if (!tile.has_row(args, row)) continue;
+            float* to = partial + (part * OWN_ROWS + row % OWN_ROWS) * PARTIAL_PITCH + sums.column(run);
+            UNROLL for (u32 half = 0; half < 8; half += 4) {
+                float values[4];
+                EACH(4) values[e] = sums.element(run, half + e);
+#if SPLIT > 1
+                store_in_cluster(to + half, row / OWN_ROWS, values);
+#else
+                store_pack<4>(to + half, values);
+#endif
+            }
+        }
+#if SPLIT > 1
+        cluster_arrive();
+        cluster_wait();
+#else
+        sync_block();
+#endif
+    }
+
+    static DEVICE void add_parts(float (&values)[WIDTH], const float* partial, u32 vector) {
+        UNROLL for (u32 part = 0; part < PARTS; part++) {
+            Pack<float, WIDTH> pack;
+            pack.load<WIDTH>(partial + (part * OWN_ROWS + vector / ROW_VECTORS) * PARTIAL_PITCH + vector % ROW_VECTORS * WIDTH, true);
+            EACH(WIDTH) values[e] += pack[e];
+        }
+    }
+};

@@ -1,0 +1,63 @@
+// Rescales each row by its own statistics: softmax (SOFTMAX, and LOG for its logarithm), or else a norm (CENTER,
+// EPSILON). A row has COUNT elements. `Term` gives them, and `Result` takes each one's outcome.
+
+DEVICE float root(float x) { return sqrtf(x); }
+DEVICE double root(double x) { return sqrt(x); }
+DEVICE float logarithm(float x) { return logf(x); }
+DEVICE double logarithm(double x) { return log(x); }
+
+KERNEL(THREADS, 1) void normalize(const Arguments args) {
+    release_next_kernel();
+    const Team team(args);
+    Terms terms;
+    Result results[HELD ? HELD : 1];
+    terms.locate(args, team);
+    if (HELD) team.each_item(args, [&](u32 slot, Offset item) { results[slot].locate(args, team.row, item); });
+    wait_for_previous_kernel();
+    terms.fetch(args, team);
+    if (HELD) team.each_item(args, [&](u32 slot, Offset) { results[slot].fetch(args); });
+
+    // A row too long for registers is computed again in each pass.
+    Number values[HELD ? HELD : 1][WIDTH];
+    if (HELD) team.each_item(args, [&](u32 slot, Offset item) { terms.evaluate(args, team, slot, item, values[slot]); });
+    const auto each_element = [&](auto visit) {
+        team.each_item(args, [&](u32 slot, Offset item) {
+            if (!HELD) terms.evaluate(args, team, slot, item, values[slot]);
+            EACH(WIDTH) visit(values[slot][e], e % RESULTS);
+        });
+    };
+    const auto add = [](Number a, Number b) { return a + b; };
+
+    // First the number that is taken from each element, then the sum of what remains.
+    Number shift[RESULTS] = {}, sum[RESULTS] = {}, scale[RESULTS];
+#if SOFTMAX
+    EACH(RESULTS) shift[e] = MINUS_INFINITY;
+    each_element([&](Number x, u32 r) { shift[r] = greater(shift[r], x); });
+    team.combine(shift, 0, [](Number a, Number b) { return greater(a, b); });
+    each_element([&](Number x, u32 r) { sum[r] += exponential(x - shift[r]); });
+    team.combine(sum, 1, add);
+    EACH(RESULTS) scale[e] = LOG ? logarithm(sum[e]) : divide((Number)1, sum[e]);
+    const auto outcome = [&](Number x, u32 r) { return LOG ? x - shift[r] - scale[r] : exponential(x - shift[r]) * scale[r]; };
+#else
+    const Number share = (Number)1 / COUNT;
+    if (CENTER) {
+        each_element([&](Number x, u32 r) { shift[r] += x; });
+        team.combine(shift, 0, add);
+        EACH(RESULTS) shift[e] = divide(shift[e], (Number)COUNT);
+    }
+    each_element([&](Number x, u32 r) { sum[r] += (x - shift[r]) * (x - shift[r]); });
+    team.combine(sum, 1, add);
+    EACH(RESULTS) scale[e] = divide((Number)1, root(sum[e] * share + EPSILON));
+    const auto outcome = [&](Number x, u32 r) { return (x - shift[r]) * scale[r]; };
+#endif
+
+    team.each_item(args, [&](u32 slot, Offset item) {
+        if (!HELD) {
+            terms.evaluate(args, team, slot, item, values[slot]);
+            results[slot].locate(args, team.row, item);
+            results[slot].fetch(args);
+        }
+        EACH(WIDTH) values[slot][e] = outcome(values[slot][e], e % RESULTS);
+        results[slot].store(args, values[slot]);
+    });
+}

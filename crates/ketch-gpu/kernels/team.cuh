@@ -1,0 +1,73 @@
+// Shares each of ROWS rows of LENGTH items among a team of TEAM threads.
+//
+// An item is a vector of WIDTH elements. If ALONG, it lies along the row, and a team's threads are neighbours.
+// Otherwise it spans WIDTH separate reductions, and neighbouring threads take neighbouring rows. Either way a warp
+// reads neighbouring memory. If HELD is not zero, no thread has more items than that, and all stay in registers.
+
+constexpr u32 TEAMS = THREADS / TEAM;
+constexpr u32 RESULTS = ALONG ? 1 : WIDTH;  // Separate reductions in a row.
+
+struct Team {
+    u32 number, member;
+    Offset row;
+    bool active;
+
+    DEVICE Team(const Arguments& args) {
+        number = ALONG ? thread_index() / TEAM : thread_index() % TEAMS;
+        member = ALONG ? thread_index() % TEAM : thread_index() / TEAMS;
+        row = (Offset)block_x() * TEAMS + number;
+        active = row < ROWS;
+    }
+
+    // Calls visit(slot, item) for each of this thread's items. The slot is its place in registers.
+    template <class Visit> DEVICE void each_item(const Arguments& args, Visit visit) const {
+        if (!active) return;
+#if HELD
+        UNROLL for (u32 slot = 0; slot < HELD; slot++)
+            if (slot * TEAM + member < LENGTH) visit(slot, slot * TEAM + member);
+#else
+        _Pragma("unroll 4") for (Offset item = member; item < LENGTH; item += TEAM) visit(0, item);
+#endif
+    }
+
+    // Leaves every member with the combination of all members' values. Each call in a kernel needs a `round`
+    // of its own, which picks a part of shared memory that no slower thread can still be reading.
+    template <class T, class Combine> DEVICE void combine(T (&values)[RESULTS], u32 round, Combine combine) const {
+        constexpr u32 STEP = ALONG ? 1 : TEAMS;  // Between members, in threads.
+        constexpr u32 IN_WARP = STEP >= LANES ? 1 : TEAM < LANES / STEP ? TEAM : LANES / STEP, WARPS = TEAM / IN_WARP;
+        UNROLL for (u32 apart = IN_WARP / 2; apart > 0; apart /= 2)
+            EACH(RESULTS) values[e] = combine(values[e], shuffle_xor(values[e], apart * STEP));
+        if (WARPS == 1) return;
+
+        T* partial = (T*)shared_memory() + round * WARPS * RESULTS * TEAMS + number;
+        if (member % IN_WARP == 0) EACH(RESULTS) partial[(member / IN_WARP * RESULTS + e) * TEAMS] = values[e];
+        sync_block();
+        // Each warp combines all the partial results again, as many at a time as it has members.
+        constexpr u32 READERS = IN_WARP < WARPS ? IN_WARP : WARPS;
+        const u32 first = member % READERS;
+        EACH(RESULTS) values[e] = partial[(first * RESULTS + e) * TEAMS];
+        UNROLL for (u32 warp = READERS; warp < WARPS; warp += READERS)
+            EACH(RESULTS) values[e] = combine(values[e], partial[((first + warp) * RESULTS + e) * TEAMS]);
+        UNROLL for (u32 apart = READERS / 2; apart > 0; apart /= 2)
+            EACH(RESULTS) values[e] = combine(values[e], shuffle_xor(values[e], apart * STEP));
+    }
+};
+
+// The items of a `Term`, loaded as early as they can be.
+struct Terms {
+    Term terms[HELD ? HELD : 1];
+
+    DEVICE void locate(const Arguments& args, const Team& team) {
+        if (HELD) team.each_item(args, [&](u32 slot, Offset item) { terms[slot].locate(args, team.row, item); });
+    }
+    DEVICE void fetch(const Arguments& args, const Team& team) {
+        if (HELD) team.each_item(args, [&](u32 slot, Offset) { terms[slot].fetch(args); });
+    }
+    DEVICE void evaluate(const Arguments& args, const Team& team, u32 slot, Offset item, Number (&values)[WIDTH]) {
+        if (!HELD) {
+            terms[0].locate(args, team.row, item);
+            terms[0].fetch(args);
+        }
+        terms[slot].evaluate(args, values);
+    }
+};

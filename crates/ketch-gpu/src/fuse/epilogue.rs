@@ -1,0 +1,51 @@
+//! Gives each anchor the elementwise nodes that follow it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ketch_ir::{Graph, Op, Value};
+
+use super::{Group, Uses, is_anchor, is_rearrangement};
+
+/// Keeps a kernel's arguments and registers in bounds.
+const MOST_NODES: usize = 64;
+/// Index expressions can grow by a factor with each reshape.
+const MOST_VIEWS: usize = 4;
+
+/// A node joins the deepest anchor that it depends on. All its other operands then come from shallower anchors,
+/// so groups can never depend on each other in a circle.
+pub(super) fn grow(graph: &Graph, uses: &Uses) -> Vec<Group> {
+    let mut groups = BTreeMap::<Value, Group>::new();
+    // For each value, the deepest anchor that it depends on, with that anchor's depth.
+    let mut deepest: Vec<Option<(usize, Value)>> = Vec::with_capacity(graph.len());
+    // For each member of a group, how many views lie between it and the anchor, and the last of them.
+    let mut frames = HashMap::<Value, (usize, Value)>::new();
+    for value in graph.values() {
+        let node = &graph[value];
+        let last = node.inputs.iter().filter_map(|input| deepest[input.index()]).max();
+        if is_anchor(&node.op) {
+            deepest.push(Some((last.map_or(0, |(depth, _)| depth + 1), value)));
+            frames.insert(value, (0, value));
+            groups.insert(value, Group { root: value, epilogue: Vec::new() });
+            continue;
+        }
+        deepest.push(last);
+        let Some(group) = last.and_then(|(_, anchor)| groups.get_mut(&anchor)) else { continue };
+        let mut fed =
+            node.inputs.iter().filter(|input| deepest[input.index()] == last).map(|input| frames.get(input).copied());
+        let Some(Some(frame)) = fed.next() else { continue };
+        // A scatter changes memory in place, so no thread holds an element's final value.
+        let is_open = group.epilogue.len() < MOST_NODES && !matches!(graph[group.root].op, Op::Scatter(..));
+        if !is_open || fed.any(|other| other != Some(frame)) {
+            continue;
+        }
+        if node.op.is_elementwise() {
+            frames.insert(value, frame);
+        } else if is_rearrangement(&node.op) && uses.has_one(node.inputs[0]) && frame.0 < MOST_VIEWS {
+            frames.insert(value, (frame.0 + 1, value));
+        } else {
+            continue;
+        }
+        group.epilogue.push(value);
+    }
+    groups.into_values().collect()
+}

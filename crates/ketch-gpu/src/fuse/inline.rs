@@ -1,0 +1,67 @@
+//! Stops inlining where computing an element again costs more than a kernel that stores it.
+
+use std::collections::HashMap;
+
+use ketch_ir::{Graph, Op, Value};
+
+use super::Uses;
+
+/// Bounds a kernel's text, its arguments and the depth of recursion that writes it.
+const MOST_NODES: usize = 128;
+/// The cost above which a value with several readers is stored.
+const MOST_SHARED: usize = 24;
+/// The cost above which a value that a broadcast repeats many times is stored.
+const MOST_REPEATED: usize = 6;
+/// Index expressions can grow by a factor with each reshape.
+const MOST_RESHAPES: usize = 4;
+
+/// What inlining one element involves.
+#[derive(Clone, Copy, Default)]
+struct Tree {
+    nodes: usize,
+    /// Loads and arithmetic.
+    cost: usize,
+    /// Along the worst path.
+    reshapes: usize,
+}
+
+const LOAD: Tree = Tree { nodes: 1, cost: 1, reshapes: 0 };
+
+/// Marks more values as stored. Returns them, and the cost of reading an element of each value.
+pub(super) fn limit(
+    graph: &Graph,
+    uses: &Uses,
+    owners: &HashMap<Value, Value>,
+    stored: &mut [bool],
+) -> (Vec<Value>, Vec<usize>) {
+    let mut kept = Vec::new();
+    let mut trees: Vec<Tree> = Vec::with_capacity(graph.len());
+    for value in graph.values() {
+        let node = &graph[value];
+        if stored[value.index()] || owners.contains_key(&value) || node.inputs.is_empty() {
+            let is_literal = graph.as_constant(value).is_some_and(|tensor| tensor.len() == 1);
+            trees.push(if is_literal { Tree::default() } else { LOAD });
+            continue;
+        }
+        let operands = || node.inputs.iter().map(|input| trees[input.index()]);
+        let tree = Tree {
+            nodes: 1 + operands().map(|tree| tree.nodes).sum::<usize>(),
+            cost: usize::from(!node.op.is_view()) + operands().map(|tree| tree.cost).sum::<usize>(),
+            reshapes: usize::from(node.op == Op::Reshape) + operands().map(|tree| tree.reshapes).max().unwrap_or(0),
+        };
+        let users = &uses.users[value.index()];
+        let count = |value: Value| graph.shape(value).count().hint();
+        let is_repeated = users.iter().any(|&user| graph[user].op == Op::Broadcast && count(user) / 8 >= count(value));
+        let keep = uses.outputs.contains(&value)
+            || tree.nodes > MOST_NODES
+            || tree.reshapes > MOST_RESHAPES
+            || (users.len() > 1 && tree.cost > MOST_SHARED)
+            || (is_repeated && tree.cost > MOST_REPEATED);
+        if keep {
+            stored[value.index()] = true;
+            kept.push(value);
+        }
+        trees.push(if keep { LOAD } else { tree });
+    }
+    (kept, trees.iter().map(|tree| tree.cost).collect())
+}

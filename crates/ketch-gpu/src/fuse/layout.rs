@@ -1,0 +1,72 @@
+//! Chooses each value's layout: row-major, with one axis moved innermost.
+//!
+//! For images that axis is the channels. No transposes are inserted, since kernels address by coordinates.
+
+use ketch_ir::{Dim, Graph, Op, Value};
+
+use super::Fusion;
+
+/// For each value, by index, the axis along which its elements are neighbours in memory.
+///
+/// A stored value follows the wish of a product or pool that reads it, and otherwise its operands.
+pub fn inner_axes(graph: &Graph, fusion: &Fusion) -> Vec<usize> {
+    let wishes = wishes(graph, fusion);
+    let mut inner: Vec<usize> = Vec::with_capacity(graph.len());
+    for value in graph.values() {
+        let (node, shape) = (&graph[value], graph.shape(value));
+        let last = shape.iter().rposition(|size| *size != 1).unwrap_or(0);
+        let is_port = graph.outputs().iter().any(|output| output.1 == value);
+        let natural = match &node.op {
+            Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool(..) => Some(1),
+            Op::MatMul | Op::Attention { .. } | Op::Gather(_) | Op::Scatter(..) => None,
+            Op::Transpose(order) => order.iter().position(|&axis| axis == inner[node.inputs[0].index()]),
+            Op::Reshape => same_axis(graph.shape(node.inputs[0]), inner[node.inputs[0].index()], shape),
+            _ => {
+                let alike = node.inputs.iter().filter(|&&input| graph.shape(input).len() == shape.len());
+                alike.min_by_key(|&&input| is_adaptable(graph, input)).map(|input| inner[input.index()])
+            }
+        };
+        let wish = wishes[value.index()].filter(|_| fusion.stored[value.index()] && !node.inputs.is_empty());
+        let usable = |axis: &usize| !is_port && shape.get(*axis).is_some_and(|size| *size != 1);
+        inner.push(wish.filter(usable).or(natural.filter(usable)).unwrap_or(last));
+    }
+    inner
+}
+
+/// Whether the value is about as quick to read in any order.
+fn is_adaptable(graph: &Graph, value: Value) -> bool {
+    matches!(graph[value].op, Op::Constant(_) | Op::Broadcast)
+}
+
+fn wishes(graph: &Graph, fusion: &Fusion) -> Vec<Option<usize>> {
+    let mut wishes = vec![None; graph.len()];
+    for value in graph.values().rev() {
+        let (node, rank) = (&graph[value], graph.shape(value).len());
+        let inherited = wishes[value.index()].filter(|_| !fusion.stored[value.index()]);
+        for (position, &input) in node.inputs.iter().enumerate() {
+            let from = graph.shape(input);
+            let wish = match (&node.op, position) {
+                (Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool(..), 0) => Some(1),
+                (Op::MatMul, 0) | (Op::Attention { .. }, 0..3) => Some(from.len() - 1),
+                (Op::MatMul, _) => Some(from.len() - 2),
+                (Op::Transpose(order), _) => inherited.map(|axis: usize| order[axis]),
+                (Op::Reshape, _) => inherited.and_then(|axis| same_axis(&node.ty.shape, axis, from)),
+                (Op::Gather(_), _) => None,
+                _ => inherited.filter(|_| from.len() == rank),
+            };
+            wishes[input.index()] = wish.or(wishes[input.index()]);
+        }
+    }
+    wishes
+}
+
+/// The axis of `to` that moves by one where `axis` of `from` does, when both hold the same elements.
+fn same_axis(from: &[Dim], axis: usize, to: &[Dim]) -> Option<usize> {
+    let step = |shape: &[Dim], axis: usize| shape.iter().skip(axis + 1).map(Dim::hint).product::<i64>();
+    (0..to.len()).find(|&other| to[other] != 1 && step(to, other) == step(from, axis))
+}
+
+/// The axes from outermost to innermost.
+pub fn axis_order(rank: usize, inner: usize) -> Vec<usize> {
+    (0..rank).filter(|&axis| axis != inner).chain((inner < rank).then_some(inner)).collect()
+}

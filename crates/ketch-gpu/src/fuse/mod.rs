@@ -1,0 +1,153 @@
+//! Decides which values get memory, and so which nodes share a kernel.
+//!
+//! An *anchor* is a node that needs a kernel of its own kind: a product, a reduction and so on. The elementwise
+//! nodes that follow one are its *epilogue*, applied before anything is stored. Every other node is *inlined*:
+//! each kernel that needs one of its elements computes it on the spot, unless that would cost too much.
+
+mod concat;
+mod epilogue;
+mod inline;
+pub mod layout;
+pub mod precision;
+
+use std::collections::{HashMap, HashSet};
+
+use ketch_ir::{Dim, Graph, Op, Value};
+
+/// The nodes that one kernel computes once for each element.
+#[derive(Clone, Debug)]
+pub struct Group {
+    /// The anchor, or else the one stored value.
+    pub root: Value,
+    /// The nodes applied to the anchor's result, in order.
+    pub epilogue: Vec<Value>,
+}
+
+impl Group {
+    /// The root and the epilogue.
+    pub fn members(&self) -> impl Iterator<Item = Value> + Clone {
+        [self.root].into_iter().chain(self.epilogue.iter().copied())
+    }
+}
+
+/// A value that lies in another's memory.
+#[derive(Clone, Debug)]
+pub struct Enclosure {
+    /// A concatenation, reshape or transpose of the value.
+    pub parent: Value,
+    /// In a concatenation, where the value starts along the axis.
+    pub start: Dim,
+}
+
+/// The result of fusion.
+pub struct Fusion {
+    /// One for each kernel, in an order in which they can run.
+    pub groups: Vec<Group>,
+    /// For each value, by index, whether it is in memory. Constants are not counted.
+    pub stored: Vec<bool>,
+    /// The values that have no buffer of their own.
+    pub enclosures: HashMap<Value, Enclosure>,
+    /// For each value, by index, the loads and arithmetic that reading one element takes.
+    pub costs: Vec<usize>,
+}
+
+/// Who reads each value.
+struct Uses {
+    users: Vec<Vec<Value>>,
+    outputs: HashSet<Value>,
+}
+
+impl Uses {
+    fn has_one(&self, value: Value) -> bool {
+        self.users[value.index()].len() == 1 && !self.outputs.contains(&value)
+    }
+}
+
+/// Whether the node needs a kernel of its own kind.
+pub fn is_anchor(op: &Op) -> bool {
+    let is_leaf = matches!(op, Op::Input(_) | Op::Constant(_) | Op::Iota | Op::Size(_));
+    !(is_leaf || op.is_elementwise() || op.is_view() || matches!(op, Op::Pad { .. } | Op::Concat(_) | Op::Gather(_)))
+}
+
+/// Whether the node is one that the matrix units can do.
+pub fn is_product(op: &Op) -> bool {
+    matches!(op, Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Attention { .. })
+}
+
+/// Whether the node's elements are its operand's, each exactly once.
+fn is_rearrangement(op: &Op) -> bool {
+    matches!(op, Op::Reshape | Op::Transpose(_))
+}
+
+/// Fuses a graph that has no dead nodes, and whose outputs are distinct computed values.
+pub fn fuse(graph: &Graph) -> Fusion {
+    let uses = Uses { users: graph.users(), outputs: graph.outputs().iter().map(|output| output.1).collect() };
+    let mut groups = epilogue::grow(graph, &uses);
+    let owners: HashMap<_, _> =
+        groups.iter().flat_map(|group| group.members().map(|member| (member, group.root))).collect();
+    let enclosures = concat::enclose(graph, &uses, &owners);
+
+    let mut stored = vec![false; graph.len()];
+    for (&member, root) in &owners {
+        let escapes = uses.users[member.index()].iter().any(|user| owners.get(user) != Some(root));
+        stored[member.index()] = escapes || uses.outputs.contains(&member);
+    }
+    let given = enclosures.values().map(|enclosure| enclosure.parent).chain(graph.inputs().iter().map(|input| input.1));
+    given.for_each(|value| stored[value.index()] = true);
+
+    let (kept, costs) = inline::limit(graph, &uses, &owners, &mut stored);
+    groups.extend(kept.into_iter().map(|root| Group { root, epilogue: Vec::new() }));
+    let mut fusion = Fusion { groups: Vec::new(), stored, enclosures, costs };
+    fusion.groups = in_running_order(graph, &fusion, groups);
+    fusion
+}
+
+impl Fusion {
+    /// The nodes outside a group that its kernel inlines, and then the stored values that it reads.
+    pub fn operands(&self, graph: &Graph, group: &Group) -> (Vec<Value>, Vec<Value>) {
+        let mut seen: HashSet<_> = group.members().collect();
+        let mut pending: Vec<_> = group.members().collect();
+        let (mut inlined, mut read) = (Vec::new(), Vec::new());
+        while let Some(value) = pending.pop() {
+            for &input in graph[value].inputs.iter().filter(|&&input| seen.insert(input)) {
+                if self.stored[input.index()] {
+                    read.push(input);
+                } else {
+                    inlined.push(input);
+                    pending.push(input);
+                }
+            }
+        }
+        (inlined, read)
+    }
+
+    /// The value whose buffer this one lies in.
+    pub fn outermost(&self, mut value: Value) -> Value {
+        while let Some(enclosure) = self.enclosures.get(&value) {
+            value = enclosure.parent;
+        }
+        value
+    }
+}
+
+/// Keeps to the model's order, except that a group waits for all that its epilogue reads.
+fn in_running_order(graph: &Graph, fusion: &Fusion, mut groups: Vec<Group>) -> Vec<Group> {
+    groups.sort_by_key(|group| group.root);
+    let producers: HashMap<_, _> =
+        groups.iter().flat_map(|group| group.members().map(move |member| (member, group))).collect();
+    let (mut ordered, mut seen) = (Vec::new(), HashSet::new());
+    let mut pending: Vec<_> = groups.iter().rev().map(|group| (group.root, false)).collect();
+    while let Some((value, ready)) = pending.pop() {
+        match producers.get(&value) {
+            Some(&group) if ready => ordered.push(group.clone()),
+            Some(&group) if seen.insert(group.root) => {
+                pending.push((group.root, true));
+                pending.extend(fusion.operands(graph, group).1.into_iter().map(|read| (read, false)));
+            }
+            // Stored with no kernel: an input, or made of the values that it encloses.
+            None if seen.insert(value) => pending.extend(graph[value].inputs.iter().map(|&part| (part, false))),
+            _ => {}
+        }
+    }
+    ordered
+}

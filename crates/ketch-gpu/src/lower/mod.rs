@@ -1,0 +1,139 @@
+//! Turns a graph into a plan: one step for each group of fused nodes.
+
+mod attention;
+mod contraction;
+mod elementwise;
+mod expand;
+mod normalize;
+mod product;
+mod product_plain;
+mod reduce;
+mod team;
+mod tile;
+mod tile_cost;
+
+use std::collections::HashMap;
+
+use ketch_ir::{DType, Dim, Graph, Op, Origin, Value};
+
+use crate::emit::{Index, Source};
+use crate::fuse::{self, Group, is_anchor};
+use crate::memory::{Memory, Place};
+use crate::plan::{Plan, Step};
+use crate::settings::Settings;
+
+/// Why a graph has no plan.
+#[derive(Debug, thiserror::Error)]
+pub enum LowerError {
+    /// The graph is valid, but no kernel can compute one of its nodes.
+    #[error("{origin} is not supported on GPUs: {reason}")]
+    Unsupported {
+        /// The node.
+        origin: Origin,
+        /// What is missing.
+        reason: String,
+    },
+    /// A tensor or node could not be made.
+    #[error(transparent)]
+    Invalid(#[from] ketch_ir::Error),
+}
+
+type Result<T> = std::result::Result<T, LowerError>;
+
+/// The plan that the cost model expects to be quickest.
+pub fn lower(graph: &Graph, settings: &Settings) -> Result<Plan> {
+    Ok(lower_with_rivals(graph, settings, 0)?.0)
+}
+
+/// That plan, and for each of its steps up to `rivals` other ways to do the same, the most promising first.
+pub fn lower_with_rivals(graph: &Graph, settings: &Settings, rivals: usize) -> Result<(Plan, Vec<Vec<Step>>)> {
+    let graph = expand::expand(graph, settings)?;
+    let fusion = fuse::fuse(&graph);
+    let memory = Memory::new(&graph, &fusion, *settings);
+    let mut lowering =
+        Lowering { graph: &graph, memory, wanted: rivals + 1, choices: Vec::new(), staged: HashMap::new() };
+    for group in &fusion.groups {
+        let choices = lowering.group(group)?;
+        lowering.push(group, choices);
+    }
+    let mut plan = lowering.memory.finish()?;
+    let mut rivals = lowering.choices;
+    plan.steps = rivals.iter_mut().map(|choices| choices.remove(0)).collect();
+    Ok((plan, rivals))
+}
+
+struct Lowering<'g> {
+    graph: &'g Graph,
+    memory: Memory<'g>,
+    /// How many ways of doing each step to make, where there are several.
+    wanted: usize,
+    /// For each step so far, one or more ways to do it.
+    choices: Vec<Vec<Step>>,
+    staged: HashMap<(Value, DType, usize), Place>,
+}
+
+impl<'g> Lowering<'g> {
+    fn group(&mut self, group: &Group) -> Result<Vec<Step>> {
+        let node = &self.graph[group.root];
+        Ok(match &node.op {
+            Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => self.contraction(group),
+            Op::Attention { scale } => self.attention(group, *scale)?,
+            Op::Reduce(reduce, axes) => self.reduction(group, *reduce, axes),
+            &Op::ArgReduce { axis, largest, last } => self.search(group, axis, largest, last),
+            Op::Pool(pool, window) => self.pool(group, *pool, window),
+            &Op::Softmax { axis, log } => self.softmax(group, axis, log),
+            Op::Normalize { axes, center, epsilon } => self.norm(group, axes, *center, *epsilon),
+            op if is_anchor(op) => return Err(self.unsupported(group.root, format!("there is no kernel for {op:?}"))),
+            _ => vec![self.elementwise(group.root, None)],
+        })
+    }
+
+    fn push(&mut self, group: &Group, mut choices: Vec<Step>) {
+        let mut nodes = self.memory.fusion.operands(self.graph, group).0;
+        nodes.extend(group.members());
+        nodes.sort();
+        let mut origins = Vec::new();
+        for node in nodes.into_iter().map(|value| &self.graph[value]).filter(|node| !node.inputs.is_empty()) {
+            if !node.origin.0.is_empty() && !origins.contains(&node.origin) {
+                origins.push(node.origin.clone());
+            }
+        }
+        choices.iter_mut().for_each(|step| step.origins = origins.clone());
+        self.choices.push(choices);
+    }
+
+    /// Copies a value into the form that a kernel can read quickly, once for all kernels that want that form.
+    fn stage(&mut self, value: Value, dtype: DType, inner: usize) -> (Value, Place) {
+        let key = (value, dtype, inner);
+        if !self.staged.contains_key(&key) {
+            let place = self.memory.scratch(value, dtype, inner);
+            let step = self.elementwise(value, Some(&place));
+            self.push(&Group { root: value, epilogue: Vec::new() }, vec![step]);
+            self.staged.insert(key, place);
+        }
+        (value, self.staged[&key].clone())
+    }
+
+    fn source<'a>(&'a mut self, staged: &[(Value, Place)]) -> Source<'a, 'g> {
+        let mut source = Source::new(&mut self.memory);
+        source.staged = staged.to_vec();
+        source
+    }
+
+    fn unsupported(&self, value: Value, reason: String) -> LowerError {
+        LowerError::Unsupported { origin: self.graph[value].origin.clone(), reason }
+    }
+}
+
+/// The widest vector, up to `most` elements, into which `size` always divides.
+fn vector_width(size: &Dim, most: usize) -> usize {
+    Index::from(size).alignment(most)
+}
+
+/// Spreads a row-major position over these axes of `shape`, and sets their coordinates.
+fn spread(position: &Index, axes: &[usize], shape: &[Dim], at: &mut [Index]) {
+    let sizes: Vec<_> = axes.iter().map(|&axis| shape[axis].clone()).collect();
+    for (&axis, coordinate) in axes.iter().zip(position.unravel(&sizes)) {
+        at[axis] = coordinate;
+    }
+}

@@ -1,0 +1,176 @@
+//! Products on the matrix units, which run `product.cu`.
+
+use ketch_ir::{DType, Value};
+
+use super::contraction::{COORDINATES, Contraction, Side};
+use super::tile::{Problem, Tile, Unit};
+use super::{Lowering, vector_width};
+use crate::emit::{Geometry, Piece, Source};
+use crate::fuse::Group;
+use crate::memory::Place;
+use crate::plan::{Cost, Step};
+use crate::weights::Packing;
+
+const SLABS: &str = include_str!("../../kernels/slabs.cuh");
+const MULTIPLY_WARP: &str = include_str!("../../kernels/multiply_warp.cuh");
+const MULTIPLY_WARPGROUP: &str = include_str!("../../kernels/multiply_warpgroup.cuh");
+const EPILOGUE: &str = include_str!("../../kernels/epilogue.cuh");
+const KERNEL: &str = include_str!("../../kernels/product.cu");
+
+/// Elements that one asynchronous copy moves.
+const CHUNK: usize = 8;
+/// Loads and arithmetic that take about as long as one more small kernel.
+const KERNEL_WORTH_OF_WORK: f64 = 3e6;
+
+/// How an operand reaches shared memory.
+enum Supply {
+    /// By asynchronous copies from these places.
+    Copied(Vec<Piece>),
+    /// Through registers.
+    Computed,
+    /// From weights that are laid out as slabs already.
+    Packed,
+}
+
+/// A product with everything settled but its tile.
+struct Prepared<'a> {
+    product: Contraction<'a>,
+    half: DType,
+    staged: Vec<(Value, Place)>,
+    left: Supply,
+    right: Supply,
+}
+
+impl Lowering<'_> {
+    pub(super) fn matrix_product(&mut self, group: &Group, mut product: Contraction<'_>, half: DType) -> Vec<Step> {
+        // An image cut into wide patches has too few channels for a chunk, but its rows of taps serve.
+        product.taps_innermost = vector_width(&product.depth_run(), CHUNK) < CHUNK
+            && product.window().is_some_and(|window| {
+                [&window.size, &window.strides].iter().all(|sizes| sizes.last().is_some_and(|size| size % CHUNK == 0))
+            });
+        let mut staged = Vec::new();
+        let left = self.supply(&product, Side::Left, half, &mut staged);
+        let right = match self.graph.as_constant(product.right) {
+            Some(_) => Supply::Packed,
+            None => self.supply(&product, Side::Right, half, &mut staged),
+        };
+        let problem = Problem {
+            batch: product.batch.hint() as usize,
+            rows: product.rows.hint() as usize,
+            columns: product.columns.hint() as usize,
+            depth: product.depth.hint() as usize,
+            depth_varies: product.depth.as_fixed().is_none(),
+            has_weights: matches!(right, Supply::Packed),
+            computed_width: [&left, &right]
+                .iter()
+                .any(|supply| matches!(supply, Supply::Computed))
+                .then(|| vector_width(&product.depth_run(), CHUNK)),
+            epilogue: group.epilogue.len(),
+        };
+        let prepared = Prepared { product, half, staged, left, right };
+        let tiles = problem.best_tiles(&self.memory.settings, self.wanted);
+        tiles
+            .into_iter()
+            .map(|(tile, microseconds)| self.tiled(group, &prepared, &problem, &tile, microseconds))
+            .collect()
+    }
+
+    /// Copies an operand from where it lies if it can, and otherwise weighs storing it first against computing it
+    /// again for each tile and tap that reads it.
+    fn supply(
+        &mut self,
+        product: &Contraction<'_>,
+        side: Side,
+        half: DType,
+        staged: &mut Vec<(Value, Place)>,
+    ) -> Supply {
+        let (value, inner) = product.operand(side);
+        let (at, inside) = product.vector_at(side, CHUNK);
+        let fits_chunks = vector_width(&product.depth_run(), CHUNK) == CHUNK;
+        let copied = |lowering: &mut Self, staged: &[(Value, Place)]| {
+            fits_chunks.then(|| lowering.source(staged).chunks(value, &at, &inside, half)).flatten().map(Supply::Copied)
+        };
+        if let Some(supply) = copied(self, staged) {
+            return supply;
+        }
+        let (lines, others) =
+            if side == Side::Left { (&product.rows, &product.columns) } else { (&product.columns, &product.rows) };
+        let reads = (&product.batch * lines * &product.depth * others.ceil_div(64)).hint() as f64;
+        let (cost, elements) =
+            (self.memory.fusion.costs[value.index()] as f64, self.graph.shape(value).count().hint() as f64);
+        let (width, is_dense) =
+            (vector_width(&product.depth_run(), CHUNK) as f64, self.memory.inner_axis(value) == inner);
+        let in_place = reads * if is_dense { cost / width.sqrt() } else { cost };
+        let after_staging = if fits_chunks { 0.0 } else { reads / width.sqrt() };
+        if in_place <= KERNEL_WORTH_OF_WORK + elements * (cost + 1.0) + after_staging {
+            return Supply::Computed;
+        }
+        staged.push(self.stage(value, half, inner));
+        copied(self, staged).unwrap_or(Supply::Computed)
+    }
+
+    fn tiled(
+        &mut self,
+        group: &Group,
+        prepared: &Prepared<'_>,
+        problem: &Problem,
+        tile: &Tile,
+        microseconds: f64,
+    ) -> Step {
+        let Prepared { product, half, .. } = prepared;
+        let settings = self.memory.settings;
+        let mut source = self.source(&prepared.staged);
+        source.define("Half", half);
+        source.define("DEPTH_WIDTH", vector_width(&product.depth_run(), CHUNK));
+        source.define("PACKED", usize::from(problem.has_weights));
+        prepared.define_supply(&mut source, Side::Left);
+        prepared.define_supply(&mut source, Side::Right);
+        product.define_result(&mut source, group, vector_width(&product.columns, tile.widest_result()));
+        source.define_counts(&[
+            ("TILE_ROWS", tile.rows),
+            ("TILE_COLUMNS", tile.columns),
+            ("WARPS_DOWN", tile.warps_down),
+            ("WARPS_ACROSS", tile.warps_across),
+            ("WARPS_DEEP", tile.warps_deep),
+            ("SPLIT", tile.split),
+            ("STAGES", tile.stages),
+            ("STAGE_SLABS", tile.stage_slabs),
+            ("RESIDENT", tile.is_resident(problem).into()),
+            ("PARTIAL_OFFSET", tile.partial_offset()),
+            ("BLOCKS", tile.blocks_per_multiprocessor(&settings).min(2)),
+            ("INSTRUCTION_COLUMNS", tile.columns / tile.warps_across),
+            ("MULTIPLIES_IN_BACKGROUND", (tile.unit == Unit::Warpgroup).into()),
+        ]);
+        let tiles = &product.batch * product.rows.ceil_div(tile.rows) * product.columns.ceil_div(tile.columns);
+        let geometry = Geometry {
+            grid: [tiles, 1.into(), tile.split.into()],
+            threads: tile.threads(),
+            cluster: tile.split,
+            shared_bytes: tile.shared_bytes(),
+        };
+        let multiply = if tile.unit == Unit::Warpgroup { MULTIPLY_WARPGROUP } else { MULTIPLY_WARP };
+        let cost = Cost { operations: product.operations(), bytes: 0.0, microseconds };
+        let step = source.finish("product", &[SLABS, multiply, EPILOGUE, KERNEL], geometry, cost);
+        Step { name: format!("{} ({tile})", product.name()), ..step }
+    }
+}
+
+impl Prepared<'_> {
+    fn define_supply(&self, source: &mut Source<'_, '_>, side: Side) {
+        let (supply, flag, function) = match side {
+            Side::Left => (&self.left, "LEFT_COPIED", "left_chunk"),
+            Side::Right => (&self.right, "RIGHT_COPIED", "right_chunk"),
+        };
+        source.define(flag, usize::from(matches!(supply, Supply::Copied(_))));
+        match (supply, source.memory.graph.as_constant(self.product.right)) {
+            (Supply::Copied(pieces), _) => source.define_address(function, &COORDINATES, pieces),
+            (Supply::Packed, Some(weights)) => {
+                let packing = Packing::Slabs { dtype: self.half, matrix: self.product.weight_matrix() };
+                let region = source.memory.constant(self.product.right, weights, packing);
+                let pointer = source.read(region, self.half);
+                source.define("WEIGHTS", pointer);
+            }
+            _ => self.product.define_operand(source, side, vector_width(&self.product.depth_run(), CHUNK)),
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! Gives stored values and constants their buffers, and says where each element lies.
+
+use std::collections::HashMap;
+
+use ketch_ir::{DType, Dim, Graph, Op, Shape, Tensor, Value};
+
+use crate::emit::views::result_coordinates;
+use crate::emit::{Index, Location};
+use crate::fuse::layout::{axis_order, inner_axes};
+use crate::fuse::{Fusion, precision};
+use crate::plan::{Buffer, BufferId, BufferKind, Plan, Port, Region};
+use crate::settings::Settings;
+use crate::weights::{Packing, Weights};
+
+/// A buffer that holds one whole tensor densely.
+#[derive(Clone, Debug)]
+pub struct Place {
+    /// The buffer.
+    pub buffer: BufferId,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// The tensor's shape.
+    pub shape: Shape,
+    /// The axis that is moved innermost.
+    pub inner: usize,
+}
+
+/// The plan's buffers, as lowering makes them.
+pub struct Memory<'g> {
+    /// The graph being lowered.
+    pub graph: &'g Graph,
+    /// Its fusion.
+    pub fusion: &'g Fusion,
+    /// What it is lowered for.
+    pub settings: Settings,
+    plan: Plan,
+    inner_axes: Vec<usize>,
+    storage_types: Vec<DType>,
+    places: HashMap<Value, Place>,
+    constants: HashMap<(Value, Packing), BufferId>,
+    weights: Vec<(BufferId, Weights)>,
+    status: Option<BufferId>,
+    wide_offsets: bool,
+}
+
+impl<'g> Memory<'g> {
+    /// Makes a buffer for each stored value that needs one.
+    pub fn new(graph: &'g Graph, fusion: &'g Fusion, settings: Settings) -> Self {
+        // Half the range is left for the tiles and padding that overhang a tensor.
+        let wide_offsets = graph.values().any(|value| !graph.shape(value).count().less_than(1i64 << 31));
+        let mut memory = Self {
+            graph,
+            fusion,
+            settings,
+            plan: Plan::default(),
+            inner_axes: inner_axes(graph, fusion),
+            storage_types: precision::storage_types(graph, settings.precision.narrow_type()),
+            places: HashMap::new(),
+            constants: HashMap::new(),
+            weights: Vec::new(),
+            status: None,
+            wide_offsets,
+        };
+        memory.plan.inputs = memory.ports(graph.inputs(), &BufferKind::Input);
+        memory.plan.outputs = memory.ports(graph.outputs(), &BufferKind::Output);
+        for value in graph.values().filter(|value| fusion.stored[value.index()]) {
+            if !fusion.enclosures.contains_key(&value) && !memory.places.contains_key(&value) {
+                let place = memory.scratch(value, memory.storage_type(value), memory.inner_axis(value));
+                memory.places.insert(value, place);
+            }
+        }
+        memory
+    }
+
+    fn ports(&mut self, values: &[(String, Value)], kind: &BufferKind) -> Vec<Port> {
+        let port = |(name, value): &(String, Value)| {
+            let ty = self.graph[*value].ty.clone();
+            let buffer = self.buffer(name.clone(), ty.bytes(), kind.clone());
+            let inner = ty.shape.len().saturating_sub(1);
+            self.places.insert(*value, Place { buffer, dtype: ty.dtype, shape: ty.shape.clone(), inner });
+            Port { name: name.clone(), ty, buffer }
+        };
+        values.iter().map(port).collect()
+    }
+
+    fn buffer(&mut self, name: String, bytes: usize, kind: BufferKind) -> BufferId {
+        self.plan.buffers.push(Buffer { name, bytes, kind });
+        BufferId(self.plan.buffers.len() - 1)
+    }
+
+    /// Makes room in the arena for the value's elements.
+    pub fn scratch(&mut self, value: Value, dtype: DType, inner: usize) -> Place {
+        let shape = self.graph.shape(value).clone();
+        let bytes = (shape.count() * dtype.bytes()).hint() as usize;
+        Place {
+            buffer: self.buffer(format!("{value} {dtype}{shape}"), bytes, BufferKind::Scratch),
+            dtype,
+            shape,
+            inner,
+        }
+    }
+
+    /// The axis along which it is quickest to walk the value.
+    pub fn inner_axis(&self, value: Value) -> usize {
+        self.inner_axes[value.index()]
+    }
+
+    /// The type that the value has if it is stored.
+    pub fn storage_type(&self, value: Value) -> DType {
+        self.storage_types[value.index()]
+    }
+
+    /// Whether offsets need 64 bits.
+    pub fn needs_wide_offsets(&self) -> bool {
+        self.wide_offsets
+    }
+
+    /// Where a stored value's element lies.
+    pub fn locate(&self, value: Value, at: &[Index]) -> Option<Location> {
+        if !self.fusion.stored[value.index()] {
+            return None;
+        }
+        let place = self.places.get(&self.fusion.outermost(value))?;
+        let mut location = self.locate_in(place, &self.outermost_coordinates(value, at));
+        if self.fusion.enclosures.contains_key(&value) {
+            let axes = self.graph.shape(value).iter().enumerate();
+            let anywhere: Vec<_> = axes.map(|(axis, size)| Index::coordinate(&format!("i{axis}"), size)).collect();
+            location.region =
+                covering(place, &self.locate_in(place, &self.outermost_coordinates(value, &anywhere)).offset);
+        }
+        Some(location)
+    }
+
+    fn outermost_coordinates(&self, mut value: Value, at: &[Index]) -> Vec<Index> {
+        let mut at = at.to_vec();
+        while let Some(enclosure) = self.fusion.enclosures.get(&value) {
+            value = enclosure.parent;
+            match self.graph[value].op {
+                Op::Concat(axis) => at[axis] = at[axis].clone() + &enclosure.start,
+                _ => at = result_coordinates(self.graph, value, &at),
+            }
+        }
+        at
+    }
+
+    /// Where an element of a place lies.
+    pub fn locate_in(&self, place: &Place, at: &[Index]) -> Location {
+        let order = axis_order(at.len(), place.inner);
+        let (at, shape): (Vec<_>, Vec<_>) =
+            order.iter().map(|&axis| (at[axis].clone(), place.shape[axis].clone())).unzip();
+        let constant = matches!(self.plan.buffers[place.buffer.0].kind, BufferKind::Constant(_));
+        Location { region: self.whole(place.buffer), dtype: place.dtype, offset: Index::ravel(&at, &shape), constant }
+    }
+
+    fn whole(&self, buffer: BufferId) -> Region {
+        Region::contiguous(buffer, 0, self.plan.buffers[buffer.0].bytes)
+    }
+
+    /// Where a constant's element lies, in a copy of type `dtype` laid out for the vector that `at` describes.
+    pub fn locate_constant(&mut self, value: Value, tensor: &Tensor, at: &[Index], dtype: DType) -> Location {
+        let trails = |axis: &usize| tensor.shape()[axis + 1..].iter().all(|&size| size == 1);
+        let moved = at.iter().position(|index| index.vector_start().is_some()).filter(|axis| !trails(axis));
+        let inner = moved.unwrap_or(at.len().saturating_sub(1));
+        let buffer = self.constant(value, tensor, Packing::Dense { dtype, inner }).buffer;
+        self.locate_in(&Place { buffer, dtype, shape: self.graph.shape(value).clone(), inner }, at)
+    }
+
+    /// The memory of a constant, packed once for each way in which it is read.
+    pub fn constant(&mut self, value: Value, tensor: &Tensor, packing: Packing) -> Region {
+        let key = (value, packing);
+        let buffer = self.constants.get(&key).copied().unwrap_or_else(|| {
+            let weights = Weights { tensor: tensor.clone(), packing: key.1.clone() };
+            let name = format!("{value} {}", tensor.ty());
+            // The tensor stands in for its packed form until `finish`, which packs them all in parallel.
+            let buffer = self.buffer(name, weights.bytes(), BufferKind::Constant(tensor.clone()));
+            self.weights.push((buffer, weights));
+            self.constants.insert(key, buffer);
+            buffer
+        });
+        self.whole(buffer)
+    }
+
+    /// The status word, and the number that reports this message in it.
+    pub fn fault(&mut self, message: String) -> (BufferId, usize) {
+        let status = self.status.unwrap_or_else(|| self.buffer("status".to_owned(), 4, BufferKind::Status));
+        self.status = Some(status);
+        if !self.plan.faults.contains(&message) {
+            self.plan.faults.push(message.clone());
+        }
+        (status, self.plan.faults.iter().take_while(|known| **known != message).count() + 1)
+    }
+
+    /// Packs the constants, and gives the plan with no steps yet.
+    pub fn finish(mut self) -> ketch_ir::Result<Plan> {
+        use rayon::prelude::*;
+        let packed: Vec<_> = self.weights.par_iter().map(|(_, weights)| weights.packed()).collect::<Result<_, _>>()?;
+        for ((buffer, _), tensor) in self.weights.iter().zip(packed) {
+            self.plan.buffers[buffer.0].kind = BufferKind::Constant(tensor);
+        }
+        Ok(self.plan)
+    }
+}
+
+/// The smallest evenly spaced runs that hold every value of `offset`.
+fn covering(place: &Place, offset: &Index) -> Region {
+    let (low, high) = offset.bounds();
+    let (low, high) = (low.hint().max(0), Dim::hint(&high).min(place.shape.count().hint() - 1));
+    let runs_at = |stride: i64| {
+        let reach = |divides: bool| {
+            offset
+                .strides()
+                .filter(move |(scale, _)| (scale % stride == 0) == divides)
+                .map(|(scale, most)| scale * most)
+        };
+        let (run, runs) = (reach(false).sum::<i64>() + 1, reach(true).sum::<i64>() / stride + 1);
+        (run < stride && low + (runs - 1) * stride + run - 1 == high).then_some((run, stride, runs))
+    };
+    let whole = (high - low + 1, high - low + 1, 1);
+    let choices = offset.strides().filter(|(scale, _)| *scale > 0).filter_map(|(scale, _)| runs_at(scale));
+    let (run, stride, runs) = choices.chain([whole]).min_by_key(|(run, _, runs)| run * runs).unwrap_or(whole);
+    let bytes = |elements: i64| elements as usize * place.dtype.bytes();
+    Region {
+        buffer: place.buffer,
+        offset: bytes(low),
+        run_bytes: bytes(run),
+        stride: bytes(stride),
+        runs: runs as usize,
+    }
+}

@@ -1,0 +1,127 @@
+//! Rearranges and narrows constants into the form that kernels read.
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use ketch_ir::{DType, Result, Tensor};
+use rayon::prelude::*;
+
+/// The depth of one slab of a matrix kernel's operand: 128 bytes.
+pub const SLAB_DEPTH: usize = 64;
+/// Columns are shuffled within bands of this many.
+pub const BAND: usize = 32;
+
+/// A form of a constant in memory.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Packing {
+    /// Row-major, with one axis moved innermost.
+    Dense { dtype: DType, inner: usize },
+    /// The right operand of a matrix kernel, exactly as it will lie in shared memory: `[batch][slab][column][64]`,
+    /// padded with zeros, with columns in the order of `shuffled_column` and chunks as `swizzled` puts them.
+    Slabs { dtype: DType, matrix: Matrix },
+}
+
+/// Reads a tensor as a stack of matrices. Each axis is a size and a stride in elements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Matrix {
+    pub batch: (usize, usize),
+    pub columns: (usize, usize),
+    /// The depth runs over these two axes, in row-major order.
+    pub depth: [(usize, usize); 2],
+}
+
+impl Matrix {
+    fn slabs(&self) -> usize {
+        (self.depth[0].0 * self.depth[1].0).div_ceil(SLAB_DEPTH)
+    }
+
+    fn padded_columns(&self) -> usize {
+        self.columns.0.next_multiple_of(BAND)
+    }
+}
+
+/// A constant and the form that it is wanted in.
+pub struct Weights {
+    pub tensor: Tensor,
+    pub packing: Packing,
+}
+
+impl Weights {
+    /// The size of the packed form.
+    pub fn bytes(&self) -> usize {
+        match &self.packing {
+            Packing::Dense { dtype, .. } => self.tensor.len() * dtype.bytes(),
+            Packing::Slabs { matrix, .. } => matrix.batch.0 * matrix.slabs() * matrix.padded_columns() * SLAB_DEPTH * 2,
+        }
+    }
+
+    /// The packed form.
+    pub fn packed(&self) -> Result<Tensor> {
+        match &self.packing {
+            Packing::Dense { dtype, inner } => moved_innermost(&narrowed(&self.tensor, *dtype)?, *inner),
+            Packing::Slabs { dtype, matrix } => {
+                let narrow = narrowed(&self.tensor, *dtype)?;
+                let mut packed = Tensor::zeros(*dtype, &[self.bytes() / 2])?;
+                pack_slabs(matrix, bytemuck::cast_slice(narrow.bytes()), bytemuck::cast_slice_mut(packed.bytes_mut()));
+                Ok(packed)
+            }
+        }
+    }
+}
+
+fn narrowed(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    if tensor.dtype() == dtype {
+        return Ok(tensor.clone());
+    }
+    let (wide, mut narrow) = (tensor.elements::<f32>()?, Tensor::zeros(dtype, tensor.shape())?);
+    if dtype == DType::Bf16 {
+        narrow.elements_mut::<bf16>()?.convert_from_f32_slice(wide);
+        return Ok(narrow);
+    }
+    narrow.elements_mut::<f16>()?.convert_from_f32_slice(wide);
+    if wide.iter().fold(false, |found, weight| found | (weight.abs() >= 65520.0 && weight.is_finite())) {
+        let message = format!("weights of {} exceed the range of float16: use bfloat16 or float32", tensor.ty());
+        return Err(ketch_ir::Error::Invalid(message));
+    }
+    Ok(narrow)
+}
+
+fn moved_innermost(tensor: &Tensor, inner: usize) -> Result<Tensor> {
+    let after: usize = tensor.shape().iter().skip(inner + 1).product();
+    if after == 1 {
+        return Ok(tensor.clone());
+    }
+    let (size, width) = (tensor.shape()[inner], tensor.dtype().bytes());
+    let mut moved = Tensor::zeros(tensor.dtype(), &[tensor.len()])?;
+    let from = tensor.bytes();
+    moved.bytes_mut().par_chunks_mut(size * width).enumerate().with_min_len(64).for_each(|(row, to)| {
+        let first = row / after * after * size + row % after;
+        for (position, element) in to.chunks_exact_mut(width).enumerate() {
+            element.copy_from_slice(&from[(first + position * after) * width..][..width]);
+        }
+    });
+    Ok(moved)
+}
+
+/// The column that lies in a slab's row. A thread's sums come from rows 2t and 2t + 1 of every eight, and this
+/// order makes those eight neighbouring columns. `shuffled_column` in `slabs.cuh` is its twin.
+fn shuffled_column(row: usize) -> usize {
+    row / BAND * BAND + row % 8 / 2 * 8 + row % BAND / 8 * 2 + row % 2
+}
+
+fn pack_slabs(matrix: &Matrix, from: &[u16], to: &mut [u16]) {
+    let [(outer, outer_stride), (inner, inner_stride)] = matrix.depth;
+    to.par_chunks_mut(matrix.padded_columns() * SLAB_DEPTH).enumerate().for_each(|(number, slab)| {
+        let (batch, first) = (number / matrix.slabs(), number % matrix.slabs() * SLAB_DEPTH);
+        let depths = first..(first + SLAB_DEPTH).min(outer * inner);
+        let offsets: Vec<_> =
+            depths.map(|k| batch * matrix.batch.1 + k / inner * outer_stride + k % inner * inner_stride).collect();
+        for (row, elements) in slab.chunks_exact_mut(SLAB_DEPTH).enumerate() {
+            let column = shuffled_column(row);
+            if column < matrix.columns.0 {
+                for (k, offset) in offsets.iter().enumerate() {
+                    elements[k ^ (row % 8 * 8)] = from[offset + column * matrix.columns.1];
+                }
+            }
+        }
+    });
+}
