@@ -137,11 +137,19 @@ macro_rules! call {
 }
 pub(super) use call;
 
+static DRIVER: OnceLock<Result<(Driver, Library)>> = OnceLock::new();
+
 impl Driver {
     /// Loads and starts the driver, once for the process.
     pub fn get() -> Result<&'static Self> {
-        static DRIVER: OnceLock<Result<(Driver, Library)>> = OnceLock::new();
         DRIVER.get_or_init(Self::start).as_ref().map(|(driver, _)| driver).map_err(Error::clone)
+    }
+
+    /// The latest major version of CUDA whose code the driver takes, if the driver has been started.
+    pub fn started_version() -> Option<c_int> {
+        let ((driver, _), mut version) = (DRIVER.get()?.as_ref().ok()?, 0);
+        // SAFETY: the call writes one integer.
+        (unsafe { (driver.cuDriverGetVersion)(&mut version) } == 0).then_some(version / 1000)
     }
 
     fn start() -> Result<(Self, Library)> {

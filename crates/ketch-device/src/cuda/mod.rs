@@ -121,17 +121,16 @@ impl Cuda {
         let status = unsafe { (self.driver.cuLaunchKernelEx)(&config, function, &parameter(launch), ptr::null()) };
         self.driver.check(launch.function.entry(), status)
     }
+}
 
-    /// Adds the usual reason that a sound cubin is refused.
-    fn explain_refusal(&self, entry: &str, error: Error) -> Error {
-        let Error::Driver(message) = error else { return error };
-        let mut version = 0;
-        // SAFETY: the call writes one integer.
-        unsafe { (self.driver.cuDriverGetVersion)(&mut version) };
-        Error::Driver(format!(
-            "cannot load kernel {entry}: {message}. The driver is for CUDA {}, and takes no code from a later NVRTC",
-            version / 1000
-        ))
+/// Adds the usual reason that a sound cubin is refused.
+fn explain_refusal(entry: &str, error: Error) -> Error {
+    match (error, Driver::started_version()) {
+        (Error::Driver(message), Some(version)) => Error::Driver(format!(
+            "cannot load kernel {entry}: {message}. The driver is for CUDA {version}, \
+             and takes no code from a later NVRTC"
+        )),
+        (other, _) => other,
     }
 }
 
@@ -216,7 +215,7 @@ impl Backend for Cuda {
         // SAFETY: the caller vouches for the cubin, which the driver copies. The module is unloaded only if unused.
         unsafe {
             call!(driver, cuModuleLoadData(&mut module, code.as_ptr().cast()))
-                .map_err(|error| self.explain_refusal(entry, error))?;
+                .map_err(|error| explain_refusal(entry, error))?;
             let shared = (FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as c_int);
             call!(driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))
                 .and_then(|()| call!(driver, cuFuncSetAttribute(function, shared.0, shared.1)))

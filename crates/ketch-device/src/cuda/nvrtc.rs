@@ -7,13 +7,15 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
+use super::driver::Driver;
 use super::search;
 use crate::library::{function_table, reason};
 use crate::toolchain::Compiler;
 use crate::{Arch, Error, Request, Result};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
-const NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
+/// The major versions that will do, the best first, each with its package on PyPI.
+const VERSIONS: [(c_int, &str); 2] = [(13, "nvidia-cuda-nvrtc"), (12, "nvidia-cuda-nvrtc-cu12")];
 const ERROR_INVALID_OPTION: c_int = 5;
 
 function_table! {
@@ -46,10 +48,14 @@ impl Nvrtc {
     }
 
     fn find() -> Result<Self> {
+        // A driver refuses code from a later major version.
+        let is_too_new = Driver::started_version().is_some_and(|driver| driver < VERSIONS[0].0);
+        let versions = &VERSIONS[usize::from(is_too_new)..];
         let mut broken = String::new();
         for folder in search::folders("cuda_nvrtc") {
             let by_loader = folder.as_os_str().is_empty();
-            for path in NAMES.iter().map(|name| folder.join(name)).filter(|path| by_loader || path.exists()) {
+            let paths = versions.iter().map(|(major, _)| folder.join(format!("libnvrtc.so.{major}")));
+            for path in paths.filter(|path| by_loader || path.exists()) {
                 match Self::open(&folder, &path) {
                     Ok(nvrtc) => return Ok(nvrtc),
                     Err(_) if by_loader => {}
@@ -57,9 +63,10 @@ impl Nvrtc {
                 }
             }
         }
+        let (major, package) = versions[0];
         Err(Error::Unavailable(format!(
-            "NVRTC, NVIDIA's kernel compiler, was not found{broken}: run `pip install nvidia-cuda-nvrtc`, \
-             or set CUDA_HOME to a CUDA toolkit of version 12 or 13"
+            "NVRTC, NVIDIA's kernel compiler, was not found{broken}: run `pip install {package}`, \
+             or set CUDA_HOME to a CUDA {major} toolkit"
         )))
     }
 

@@ -1,10 +1,11 @@
 //! Where NVIDIA's libraries may be.
 
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::process::Command;
+use std::{env, fs, iter};
 
 /// The folders to try in order. An empty one stands for the system loader's own search.
-pub fn folders(package: &str) -> Vec<PathBuf> {
+pub fn folders(package: &str) -> impl Iterator<Item = PathBuf> {
     let toolkit = |root: &Path| [root.join("lib64"), root.join("lib")];
     let mut folders = Vec::new();
     for root in ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable) {
@@ -16,11 +17,18 @@ pub fn folders(package: &str) -> Vec<PathBuf> {
         folders.extend(pip_folders(&prefix, package));
     }
     folders.extend(variable("CONDA_PREFIX").map(|prefix| prefix.join("lib")));
-    folders
+    let last_resort = iter::once_with(ask_python).flatten().flat_map(|prefix| pip_folders(&prefix, package));
+    folders.into_iter().chain(last_resort)
+}
+
+/// The root of the `python3` on the path, which only it knows when it is a version manager's script.
+fn ask_python() -> Option<PathBuf> {
+    let output = Command::new("python3").args(["-I", "-c", "import sys; print(sys.prefix)"]).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim_end().into())
 }
 
 /// The entries of a folder whose names start so, in reverse order of name.
-pub fn entries_starting(folder: &Path, start: &str) -> Vec<PathBuf> {
+fn entries_starting(folder: &Path, start: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut paths: Vec<_> = entries
         .filter(|entry| entry.file_name().to_string_lossy().starts_with(start))
