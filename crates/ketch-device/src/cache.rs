@@ -126,7 +126,7 @@ impl Cache {
     }
 }
 
-/// Keeps the newest files that fit. What a killed writer left ages out like any entry, and others' files are left alone.
+/// Keeps the newest files that fit. What a killed writer left ages out like any entry, and others' files stay.
 fn trim(shard: &Path, room: u64) -> io::Result<()> {
     let ours = |name: &str| name.ends_with(ENTRY) || name.ends_with(UNFINISHED);
     let mut files: Vec<_> = fs::read_dir(shard)?

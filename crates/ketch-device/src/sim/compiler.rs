@@ -14,6 +14,7 @@ const PRELUDE: &str = include_str!("prelude.h");
 const OPTIONS: &[&str] = &[
     "-std=c++17",
     "-O1",
+    "-foptimize-sibling-calls",
     "-pipe",
     "-shared",
     "-fPIC",
@@ -29,7 +30,7 @@ const OPTIONS: &[&str] = &[
     "-Wno-builtin-declaration-mismatch",
     "-Werror=return-type",
     // Only for the calls that they insert, which the prelude answers: their libraries are not linked.
-    "-fsanitize=thread,alignment,integer-divide-by-zero",
+    "-fsanitize=thread,alignment,integer-divide-by-zero,signed-integer-overflow",
     "-fno-sanitize-recover=all",
     "--param=tsan-instrument-func-entry-exit=0",
     "-nostdlib",
@@ -43,7 +44,7 @@ fn program() -> OsString {
 
 fn unavailable(error: io::Error) -> Error {
     Error::Unavailable(format!(
-        "the simulator cannot run the C++ compiler {:?} ({error}): install g++ 11 or later, or set CXX to it",
+        "the simulator cannot run the C++ compiler {:?} ({error}): install g++, or set CXX to it",
         program()
     ))
 }

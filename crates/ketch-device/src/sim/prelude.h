@@ -68,7 +68,7 @@ SIM_HOOK __ubsan_handle_type_mismatch_v1_abort(void* place, void*) {
     sim::calls.fail("uses a pointer that is misaligned for its type", ((SimPlace*)place)->line);
 }
 SIM_HOOK __ubsan_handle_divrem_overflow_abort(void* place, void*, void*) {
-    sim::calls.fail("divides an integer by zero", ((SimPlace*)place)->line);
+    sim::calls.fail("divides an integer by zero, or the least integer by -1,", ((SimPlace*)place)->line);
 }
 
 namespace sim {
@@ -97,7 +97,8 @@ template <auto KERNEL> SIM_UNCHECKED Module describe(const Calls* given) {
 
 // The dialect.
 
-#define KERNEL(threads, blocks) static const bool SIM_UNIQUE(sim_bound_, __COUNTER__) = sim::allow_threads(threads); static
+#define KERNEL(threads, blocks) \
+    static const bool SIM_UNIQUE(sim_bound_, __COUNTER__) = sim::allow_threads(threads); static
 #define DEVICE inline
 #define UNROLL
 #define NO_UNROLL

@@ -92,7 +92,8 @@ fn tiles_multiply(device: &Device) {
             load_matrices(a, row); load_matrices_transposed(b, row + 128);
             for (int n = 0; n < 2; n++) {{
                 float sums[4] = {{1, 1, 1, 1}}; multiply_add({name}{{}}, sums, a, b[2 * n], b[2 * n + 1]);
-                for (int i = 0; i < 4; i++) out[(t / 4 + i / 2 * 8) * 16 + 8 * n + t % 4 * 2 + i % 2] = bits_of(sums[i]);
+                for (int i = 0; i < 4; i++)
+                    out[(t / 4 + i / 2 * 8) * 16 + 8 * n + t % 4 * 2 + i % 2] = bits_of(sums[i]);
             }}"
         );
         let word = |i: usize| u32::from(narrow(element(2 * i))) | u32::from(narrow(element(2 * i + 1))) << 16;

@@ -23,6 +23,7 @@ fn broken_rules_are_errors() {
         (BLOCK, "copy_async(shared + 256, in, true);", "out of bounds"),
         (BLOCK, "u32 a[4]; load_matrices(a, shared + t);", "misaligned"),
         (BLOCK, "out[t] = 1 / in[t];", "divides an integer by zero"),
+        (BLOCK, "out[t] = (int)(in[0] + 0x80000000) / (int)(in[1] - 1);", "the least integer by -1"),
         (BLOCK, "if (t < 32) sync_block();", "divergent barrier"),
         (BLOCK, "if (t < 32) sync_block();\nelse sync_block();", "on line 2"),
         (BLOCK, "if (t % 2) shuffle_bits(t, 0);", "divergent barrier"),
@@ -43,6 +44,13 @@ fn broken_rules_are_errors() {
     }
     let body = "static const u32 table[] = {4, 5, 6}; const u32* volatile at = table; out[t] = at[t % 3];";
     assert_eq!(Kernel { body, threads: 3, ..WARP }.run(&device, &[], 3).unwrap(), [4, 5, 6]);
+}
+
+#[test]
+fn signed_arithmetic_wraps() {
+    let body = "int most = in[0]; out[0] = most + 1; out[1] = most * most; out[2] = -(most + 1);";
+    let out = Kernel { body, threads: 1, ..WARP }.run(&Device::sim(Simulation::default()), &[i32::MAX as u32], 3);
+    assert_eq!(out.unwrap(), [1 << 31, 1, 1 << 31]);
 }
 
 #[test]

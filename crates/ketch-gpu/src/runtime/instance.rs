@@ -172,7 +172,7 @@ impl Instance {
         if self.is_lent {
             stream.wait(&self.lent)?;
         }
-        // SAFETY: the buffers were checked against the plan, the caller keeps them alive, and dropping waits for the rest.
+        // SAFETY: the buffers fit the plan and the caller keeps them alive. Dropping waits before it frees the rest.
         unsafe { stream.replay(&self.recording.graph) }?;
         self.is_lent = true;
         Ok(stream.record(&self.lent)?)

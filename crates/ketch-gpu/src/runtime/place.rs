@@ -11,7 +11,7 @@ const ALIGNMENT: usize = 256;
 /// Where each buffer lies within the memory for its kind.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
-    /// By buffer. Constants count from the start of theirs, inputs and outputs from theirs, and scratch from the arena's.
+    /// By buffer: bytes from the start of the constants, of the inputs and outputs, or of the arena.
     pub offsets: Vec<usize>,
     /// The size of all constants.
     pub constant_bytes: usize,

@@ -34,7 +34,7 @@ impl Instance {
         candidates.iter().map(time).collect()
     }
 
-    /// Each step's device time on the inputs last uploaded, when it is repeated alone. Outputs are unspecified afterwards.
+    /// Each step's device time on the inputs last uploaded, repeated alone. Outputs are unspecified afterwards.
     pub fn profile(&mut self) -> Result<Vec<Duration>> {
         self.reclaim()?;
         let (plan, functions) = (self.program.plan(), &self.program.0.functions);

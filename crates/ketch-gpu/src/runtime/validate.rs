@@ -27,7 +27,7 @@ pub fn step(plan: &Plan, step: &Step) -> Result<()> {
     let wrong = |what: String| Err(Error::Plan(format!("step {:?} {what}", step.name)));
     for region in step.reads.iter().chain(&step.writes) {
         let size = plan.buffers.get(region.buffer.0).map(|buffer| buffer.bytes);
-        if !size.zip(end(region)).is_some_and(|(size, end)| end <= size) {
+        if size.zip(end(region)).is_none_or(|(size, end)| end > size) {
             return wrong(format!("touches {region}, which does not fit its buffer"));
         }
     }
