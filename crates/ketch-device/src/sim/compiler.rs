@@ -71,7 +71,7 @@ impl Compiler for HostCompiler {
     }
 
     fn text(&self, request: &Request<'_>) -> String {
-        format!("{PRELUDE}#line 1\n{}\nSIM_EXPORT({})\n", request.source, request.entry)
+        format!("{PRELUDE}#line 1 \"kernel.cu\"\n{}\nSIM_EXPORT({})\n", request.source, request.entry)
     }
 
     fn options(&self, arch: Arch) -> Vec<String> {
@@ -89,6 +89,8 @@ impl Compiler for HostCompiler {
         let no_files = |error| failure(format!("cannot use the temporary folder {:?}: {error}", env::temp_dir()));
         let folder = tempfile::tempdir().map_err(no_files)?;
         fs::write(folder.path().join("kernel.cpp"), self.text(request)).map_err(no_files)?;
+        // Only so that messages can quote it.
+        fs::write(folder.path().join("kernel.cu"), request.source).map_err(no_files)?;
         let mut command = Command::new(program());
         command.current_dir(&folder).args(self.options(request.arch)).args(["kernel.cpp", "-o", "kernel.so"]);
         let output = command.args(LIBRARIES).output().map_err(unavailable)?;

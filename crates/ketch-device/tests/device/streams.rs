@@ -69,8 +69,8 @@ fn a_graph_forks_and_joins(device: &Device) {
 /// With both launch attributes where the device has them, since an update must keep those.
 fn a_graph_takes_new_arguments(device: &Device) {
     let body = "wait_for_previous_kernel(); cluster_arrive(); cluster_wait();
-        store_in_cluster(shared + 2 * t, 1 - block_z(), in[t], 0); cluster_arrive(); cluster_wait();
-        if (block_z()) out[t] += float_of(shared[2 * t]);";
+        store_in_cluster(shared + 4 * t, 1 - block_z(), {(float)in[t]}); cluster_arrive(); cluster_wait();
+        if (block_z()) out[t] += float_of(shared[4 * t]);";
     let kernel =
         if device.facts().arch.has_clusters() { Kernel { body, grid: [1, 1, 2], cluster: 2, ..ADD } } else { ADD };
     let [one, count, old, new] = [1, 0, 0, 0].map(|value| mapped(device, &[value; 32]));

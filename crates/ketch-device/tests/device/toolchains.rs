@@ -45,7 +45,7 @@ fn both_compile_for_each_generation() {
 #[test]
 fn a_refusal_gives_the_line_in_the_kernel() {
     let source = source("\n\nout[t] = missing;");
-    for (toolchain, line) in BOTH.into_iter().zip(["test.cu(3)", "kernel.cpp:3:"]) {
+    for (toolchain, line) in BOTH.into_iter().zip(["test.cu(3)", "3 | out[t] = missing;"]) {
         let result = toolchain.compile(&request(&source, "sm_80"), &Cache::none());
         assert!(
             matches!(&result, Err(Error::Compile { log, .. }) if log.contains(line) && log.contains("missing")),
