@@ -220,7 +220,7 @@ impl<'a> Term<'a> {
         self.builder.build(|graph| graph.binary(binary, self.value, other.value))
     }
 
-    arithmetic! { add Add, sub Sub, mul Mul, div Div, pow Pow, max Max, min Min, and And, or Or, }
+    arithmetic! { add Add, sub Sub, mul Mul, div Div, modulo Mod, pow Pow, max Max, min Min, and And, or Or, }
 
     pub(crate) fn add_optional(self, other: Option<Term<'a>>) -> Result<Self> {
         other.map_or(Ok(self), |other| self.add(other))
@@ -332,6 +332,11 @@ impl<'a> Term<'a> {
     /// Takes `length` neighbouring elements of an axis.
     pub(crate) fn narrow(self, axis: usize, start: impl Into<Dim>, length: impl Into<Dim>) -> Result<Self> {
         self.slice(axis, start.into(), 1, length.into())
+    }
+
+    /// Takes one position of an axis, and drops the axis.
+    pub(crate) fn element(self, axis: usize, position: usize) -> Result<Self> {
+        self.narrow(axis, position, 1)?.squeeze(axis)
     }
 
     pub(crate) fn flip(self, axis: usize) -> Result<Self> {

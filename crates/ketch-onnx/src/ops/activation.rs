@@ -14,7 +14,8 @@ pub(super) const RULES: &[(&str, Rule)] = &[
     ("Celu", One(celu)),
     ("Dropout", Many(dropout)),
     ("Elu", One(|c| elu(c.input(0)?, c.float_or("alpha", 1.0)?))),
-    ("Gelu", One(|c| gelu(c.input(0)?, c.choice("approximate", &[("none", false), ("tanh", true)])?))),
+    ("GeGLU", One(|c| gated(c, |x| gelu(x, by_tanh(c)?)))),
+    ("Gelu", One(|c| gelu(c.input(0)?, by_tanh(c)?))),
     ("HardSigmoid", One(|c| hard_sigmoid(c.input(0)?, c.float_or("alpha", 0.2)?, c.float_or("beta", 0.5)?))),
     ("HardSwish", One(|c| c.input(0)?.mul(hard_sigmoid(c.input(0)?, 1.0 / 6.0, 0.5)?))),
     ("Hardmax", One(|c| along_axis(c, hardmax))),
@@ -29,6 +30,7 @@ pub(super) const RULES: &[(&str, Rule)] = &[
     ("Softmax", One(|c| along_axis(c, |_, x, axis| x.apply(Op::Softmax { axis, log: false })))),
     ("Softplus", One(|c| softplus(c.input(0)?))),
     ("Softsign", One(|c| softsign(c.input(0)?))),
+    ("SwiGLU", One(|c| gated(c, |x| swish(x, c.float_or("alpha", 1.0)?)))),
     ("Swish", One(|c| swish(c.input(0)?, c.float_or("alpha", 1.0)?))),
     ("Tanh", One(|c| c.input(0)?.unary(Unary::Tanh))),
     ("ThresholdedRelu", One(|c| c.input(0)?.greater(c.float_or("alpha", 1.0)?)?.select(c.input(0)?, 0.0))),
@@ -51,8 +53,16 @@ fn celu<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     x.max(0.0)?.add(x.div(alpha)?.unary(Unary::Expm1)?.scaled(alpha)?.min(0.0)?)
 }
 
+fn gated<'a>(c: &Call<'a>, gate: impl Fn(Term<'a>) -> Result<Term<'a>>) -> Result<Term<'a>> {
+    gate(c.input(0)?.widened()?)?.mul(c.input(1)?.widened()?)?.cast(c.input(0)?.dtype())
+}
+
+fn by_tanh(c: &Call<'_>) -> Result<bool> {
+    c.choice("approximate", &[("none", false), ("tanh", true)])
+}
+
 /// In the order of steps that exporters write, so that one pattern finds both.
-pub(super) fn gelu(input: Term<'_>, by_tanh: bool) -> Result<Term<'_>> {
+fn gelu(input: Term<'_>, by_tanh: bool) -> Result<Term<'_>> {
     let x = input.widened()?;
     let curve = if by_tanh {
         x.add(x.mul(x)?.mul(x)?.mul(0.044715)?)?.mul(FRAC_2_PI.sqrt())?.unary(Unary::Tanh)?

@@ -1,8 +1,9 @@
 //! Convolution and its transpose.
 
-use ketch_ir::{DType, Dim, Op, Shape};
+use ketch_ir::{DType, Dim, Op, Shape, Window};
 
-use super::Rule::{self, One};
+use super::Rule::{self, Many, One};
+use super::activation::swish;
 use super::window::{Sliding, per_axis, spatial};
 use crate::Result;
 use crate::builder::Term;
@@ -10,6 +11,8 @@ use crate::call::Call;
 use crate::error::ensure;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
+    ("CausalConvWithState", Many(causal_conv)),
+    ("Col2Im", One(columns_to_image)),
     ("Conv", One(|c| add_bias(convolve(c, c.input(0)?, c.input(1)?, c.input(0)?.dtype())?, c.optional(2)))),
     ("ConvTranspose", One(conv_transpose)),
 ];
@@ -56,4 +59,34 @@ fn conv_transpose<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     }
     let op = Op::ConvTranspose { window: sliding.window, groups };
     add_bias(c.builder.push(op, &[x, weights], x.dtype(), shape)?, c.optional(2))
+}
+
+/// Convolves each channel alone over the past and the new steps, and gives the steps that the next call needs.
+fn causal_conv<'a>(c: &Call<'a>) -> Result<Vec<Term<'a>>> {
+    let (x, weights, dilation) = (c.input(0)?, c.input(1)?, c.int_or("dilation", 1)?);
+    let ([_, channels, steps], [_, _, taps]) = (x.dims()?, weights.dims()?);
+    let history = (&taps - 1) * dilation;
+    let past = c.optional(3).map_or_else(|| x.like(0.0).broadcast(&x.shape().with(2, &history)), Ok)?;
+    let all = c.builder.concat(&[past, x], 2)?;
+    let (size, dilations) = (vec![taps.pin() as usize], vec![dilation as usize]);
+    let window = Window { size, strides: vec![1], dilations, before: vec![0.into()] };
+    let op = Op::Conv { window, groups: channels.pin() as usize };
+    let y = add_bias(c.builder.push(op, &[all, weights], x.dtype(), x.shape())?, c.optional(2))?;
+    let y =
+        if c.choice("activation", &[("none", false), ("silu", true), ("swish", true)])? { swish(y, 1.0)? } else { y };
+    Ok(vec![y, all.narrow(2, steps, history)?])
+}
+
+/// Adds each block back into an image: a transposed convolution whose weights send each row to its own tap.
+fn columns_to_image<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (x, image, block) = (c.input(0)?, c.input(1)?.to_dims()?, c.input(2)?.to_ints()?);
+    let ([batch, rows, _], block_shape) = (x.dims()?, block.iter().copied().collect::<Shape>());
+    let (mut sliding, taps) = (Sliding::read(c, &block)?, block_shape.count());
+    let channels = rows.floor_div(&taps);
+    let planes: Shape = [&batch * &channels, 1.into()].into_iter().chain(image.iter().cloned()).collect();
+    let blocks = sliding.slide_over(x.like(0.0).broadcast(&planes)?, taps.clone(), false)?;
+    let identity = c.builder.iota(&taps)?.unsqueeze(1)?.equal(c.builder.iota(&taps)?)?.cast(x.dtype())?;
+    let weights = identity.unsqueeze(1)?.replace_axes(2..3, &block_shape)?;
+    let op = Op::ConvTranspose { window: sliding.window, groups: 1 };
+    c.builder.push(op, &[x.reshape_to(blocks)?, weights], x.dtype(), planes)?.replace_axes(0..2, &[batch, channels])
 }

@@ -7,8 +7,11 @@ use crate::Result;
 use crate::builder::Term;
 use crate::call::Call;
 
-pub(super) const RULES: &[(&str, Rule)] =
-    &[("Gemm", One(gemm)), ("MatMul", One(|c| matmul(c.input(0)?, c.input(1)?, c.input(0)?.dtype())))];
+pub(super) const RULES: &[(&str, Rule)] = &[
+    ("Gemm", One(gemm)),
+    ("GroupedMatMul", One(grouped_matmul)),
+    ("MatMul", One(|c| matmul(c.input(0)?, c.input(1)?, c.input(0)?.dtype()))),
+];
 
 /// As NumPy's: a vector on the left is a row, one on the right is a column, and the result lacks that axis.
 pub(super) fn matmul<'a>(a: Term<'a>, b: Term<'a>, dtype: DType) -> Result<Term<'a>> {
@@ -20,12 +23,24 @@ pub(super) fn matmul<'a>(a: Term<'a>, b: Term<'a>, dtype: DType) -> Result<Term<
     if is_row { product.squeeze(rows) } else { Ok(product) }
 }
 
+fn transposed_if<'a>(c: &Call<'a>, flag: &str, x: Term<'a>) -> Result<Term<'a>> {
+    if c.flag(flag, false)? && x.rank() >= 2 { x.move_axis(x.rank() - 1, x.rank() - 2) } else { Ok(x) }
+}
+
 fn gemm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
-    let matrix = |position, flag| c.input(position)?.transpose(if c.flag(flag, false)? { &[1, 0] } else { &[0, 1] });
-    let (a, b) = (matrix(0, "transA")?, matrix(1, "transB")?);
-    let product = a.matmul(b, a.dtype())?.scaled(c.float_or("alpha", 1.0)?)?;
+    let (a, b) = (transposed_if(c, "transA", c.input(0)?)?, transposed_if(c, "transB", c.input(1)?)?);
+    b.dims::<2>()?;
+    let product = matmul(a, b, a.dtype())?.scaled(c.float_or("alpha", 1.0)?)?;
     match (c.optional(2), c.float_or("beta", 1.0)?) {
         (Some(bias), beta) if beta != 0.0 => product.add(bias.scaled(beta)?.broadcast(&product.shape())?),
         _ => Ok(product),
     }
+}
+
+/// Multiplies each row by the matrices that its indices choose.
+fn grouped_matmul<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (x, groups) = (c.input(0)?, c.input(2)?);
+    let chosen = transposed_if(c, "transB", c.input(1)?)?.take(0, groups)?;
+    let product = x.unsqueeze(1)?.unsqueeze(1)?.matmul(chosen, x.dtype())?.squeeze(2)?;
+    product.add_optional(c.optional(3).map(|bias| bias.take(0, groups)).transpose()?)
 }

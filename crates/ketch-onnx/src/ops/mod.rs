@@ -3,17 +3,24 @@
 //! To add one, write its rule in its family's file and list it in that file's `RULES`.
 
 mod activation;
+mod attention;
 mod constant;
 mod control;
 mod convolution;
+mod einsum;
 mod elementwise;
 mod index;
+mod loss;
 mod matrix;
 mod normalization;
 mod pool;
+mod quantize;
+mod recurrent;
 mod reduce;
 mod resize;
+mod sample;
 mod shape;
+mod signal;
 mod slice;
 mod window;
 
@@ -27,17 +34,24 @@ use crate::model::{Node, Operator};
 
 const FAMILIES: &[&[(&str, Rule)]] = &[
     activation::RULES,
+    attention::RULES,
     constant::RULES,
     control::RULES,
     convolution::RULES,
+    einsum::RULES,
     elementwise::RULES,
     index::RULES,
+    loss::RULES,
     matrix::RULES,
     normalization::RULES,
     pool::RULES,
+    quantize::RULES,
+    recurrent::RULES,
     reduce::RULES,
     resize::RULES,
+    sample::RULES,
     shape::RULES,
+    signal::RULES,
     slice::RULES,
 ];
 

@@ -102,10 +102,10 @@ fn skip_norm<'a>(c: &Call<'a>, center: bool) -> Result<Vec<Term<'a>>> {
 fn mean_variance_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     let x = c.input(0)?;
     let axes: Vec<Dim> = c.ints("axes")?.unwrap_or(&[0, 2, 3]).iter().map(|&axis| axis.into()).collect();
-    let axes = distinct_axes(&axes, x.rank())?;
+    let axes = if axes.is_empty() { (0..x.rank()).collect() } else { distinct_axes(&axes, x.rank())? };
     let deviation = x.widened()?.sub(x.widened()?.reduce(Reduce::Mean, &axes)?)?;
     let variance = deviation.mul(deviation)?.reduce(Reduce::Mean, &axes)?;
-    deviation.div(variance.unary(Unary::Sqrt)?.add(1e-9)?)?.cast(x.dtype())
+    deviation.div(variance.unary(Unary::Sqrt)?.add(c.float_or("epsilon", 1e-9)?)?)?.cast(x.dtype())
 }
 
 fn lp_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {

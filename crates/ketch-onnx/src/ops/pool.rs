@@ -1,12 +1,13 @@
 //! Pooling.
 
-use ketch_ir::{DType, Dim, Op, Pool, Reduce, Shape, Unary};
+use ketch_ir::{Combine, DType, Dim, Op, Pool, Reduce, Shape, Source, Unary};
 
 use super::Rule::{self, Many, One};
 use super::window::{Sliding, spatial};
 use crate::Result;
 use crate::builder::Term;
 use crate::call::Call;
+use crate::error::ensure;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("AveragePool", One(average_pool)),
@@ -15,6 +16,7 @@ pub(super) const RULES: &[(&str, Rule)] = &[
     ("GlobalMaxPool", One(|c| global(c.input(0)?, Reduce::Max))),
     ("LpPool", One(|c| lp(c, |powers| Ok(pool(c, powers, Pool::Sum)?.0)))),
     ("MaxPool", Many(max_pool)),
+    ("MaxUnpool", One(max_unpool)),
 ];
 
 fn global(x: Term<'_>, reduce: Reduce) -> Result<Term<'_>> {
@@ -99,4 +101,19 @@ fn max_positions<'a>(c: &Call<'a>, x: Term<'a>, y: Term<'a>, sliding: &Sliding) 
     let column_major = c.builder.iota(&x.shape().count())?.reshape(x.shape()[..2].iter().chain(sizes.iter().rev()))?;
     let order: Vec<_> = (0..2).chain((2..x.rank()).rev()).collect();
     column_major.transpose(&order)?.reshape([x.shape().count()])?.take(0, first)
+}
+
+/// Puts each element at its flat position in the result, among zeros.
+fn max_unpool<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (x, sliding) = (c.input(0)?, Sliding::read(c, c.required("kernel_shape", Call::ints)?)?);
+    let (window, sizes) = (&sliding.window, spatial(x)?);
+    ensure!(sizes.len() == window.size.len(), "a window of {:?} does not fit {}", window.size, x.shape());
+    let grown = |(axis, size): (usize, &Dim)| {
+        (size - 1) * window.strides[axis] + sliding.span(axis) - &window.before[axis] - &sliding.after[axis]
+    };
+    let natural = x.shape()[..2].iter().cloned().chain(sizes.iter().enumerate().map(grown)).collect();
+    let shape = Shape(c.optional(2).map_or(Ok(natural), Term::to_dims)?);
+    let flat = Shape(vec![shape.count()]);
+    let operands = [x.like(0.0).broadcast(&flat)?, x, c.input(1)?];
+    c.builder.push(Op::Scatter(vec![Source::Index(0)], Combine::Replace), &operands, x.dtype(), flat)?.reshape_to(shape)
 }

@@ -13,6 +13,7 @@ pub(super) const RULES: &[(&str, Rule)] = &[
     ("ArgMin", One(|c| arg_reduce(c, false))),
     ("CumProd", One(|c| cumulative(c, Reduce::Product, 1.0))),
     ("CumSum", One(|c| cumulative(c, Reduce::Sum, 0.0))),
+    ("LogCumSumExp", One(log_cumulative_sum_exp)),
     ("ReduceL1", One(|c| reduce(c, |x, axes| x.unary(Unary::Abs)?.reduce(Reduce::Sum, axes)))),
     ("ReduceL2", One(|c| reduce(c, |x, axes| sum_of_squares(real(x)?, axes)?.unary(Unary::Sqrt)))),
     ("ReduceLogSum", One(|c| reduce(c, |x, axes| real(x)?.reduce(Reduce::Sum, axes)?.unary(Unary::Log)))),
@@ -78,6 +79,19 @@ fn cumulative<'a>(c: &Call<'a>, reduce: Reduce, identity: f64) -> Result<Term<'a
     }
     let y = x.apply(Op::Scan(reduce, axis))?;
     if reverse { y.flip(axis) } else { Ok(y) }
+}
+
+/// Each round adds the sums from twice as far back, so no exponential ever has to hold a large range.
+fn log_cumulative_sum_exp<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let input = c.input(0)?;
+    let (mut x, axis) = (input.widened()?, input.axis(c.int_or("axis", 0)?)?);
+    let size = x.dim(axis)?;
+    for distance in (0..62).map(|round| Dim::fixed(1 << round)).take_while(|distance| distance.less_than(&size)) {
+        let earlier = x.pad(axis, distance, 0.into(), f64::NEG_INFINITY)?.narrow(axis, 0, &size)?;
+        let gap = x.equal(earlier)?.select(x.like(0.0), x.min(earlier)?.sub(x.max(earlier)?)?)?;
+        x = x.max(earlier)?.add(gap.unary(Unary::Exp)?.unary(Unary::Log1p)?)?;
+    }
+    x.cast(input.dtype())
 }
 
 fn top_k<'a>(c: &Call<'a>) -> Result<Vec<Term<'a>>> {

@@ -6,6 +6,7 @@
 use ketch_ir::{DType, Dim, Reduce, Unary};
 
 use super::Rule::{self, One};
+use super::quantize::saturate;
 use super::shape::repeat;
 use crate::Result;
 use crate::builder::Term;
@@ -15,7 +16,7 @@ use crate::error::{ensure, invalid};
 pub(super) const RULES: &[(&str, Rule)] = &[("Resize", One(resize)), ("Upsample", One(resize))];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mode {
+pub(super) enum Mode {
     Nearest,
     Linear,
     Cubic,
@@ -90,9 +91,7 @@ fn resize<'a>(c: &Call<'a>) -> Result<Term<'a>> {
         x = outside.select(x.like(c.float_or("extrapolation_value", 0.0)?), x)?;
     }
     if x.dtype() != input.dtype() && input.dtype().is_integer() {
-        let bits = 8 * input.dtype().bytes() as i32;
-        let lowest = if input.dtype().is_signed() { -(2f64.powi(bits - 1)) } else { 0.0 };
-        x = x.unary(Unary::Round)?.max(lowest)?.min(lowest + 2f64.powi(bits) - 1.0)?;
+        return saturate(x.unary(Unary::Round)?, input.dtype());
     }
     x.cast(input.dtype())
 }
@@ -276,8 +275,6 @@ fn interpolate<'a>(c: &Call<'a>, x: Term<'a>, stretch: &Stretch, positions: Term
         let weights = weights.replace_axes(2..2, &vec![Dim::fixed(1); rank - axis - 1])?;
         return x.take(axis, indices)?.mul(weights)?.reduce(Reduce::Sum, &[axis])?.squeeze(axis);
     }
-    let tap = |tap: i64| {
-        x.take(axis, indices.narrow(0, tap, 1)?.squeeze(0)?)?.mul(weights.narrow(0, tap, 1)?.along(axis, rank)?)
-    };
-    (1..count).try_fold(tap(0)?, |sum, next| sum.add(tap(next)?))
+    let tap = |tap: usize| x.take(axis, indices.element(0, tap)?)?.mul(weights.narrow(0, tap, 1)?.along(axis, rank)?);
+    (1..count as usize).try_fold(tap(0)?, |sum, next| sum.add(tap(next)?))
 }

@@ -106,8 +106,13 @@ fn pad<'a>(c: &Call<'a>) -> Result<Term<'a>> {
         let (front, cut_front) = added_and_cut(&pads[position]);
         let (back, cut_back) = added_and_cut(&pads[axes.len() + position]);
         let kept = &shape[axis] - &cut_front - cut_back;
-        x = x.narrow(axis, cut_front, &kept)?;
-        (shape[axis], before[axis]) = (kept + &front + back, front);
+        shape[axis] = &kept + &front + back;
+        // A cut may reach through the data into the padding on the other side.
+        if kept.less_than(0) {
+            x = x.narrow(axis, 0, 0)?;
+        } else {
+            (x, before[axis]) = (x.narrow(axis, cut_front, kept)?, front);
+        }
     }
     if shape == x.shape() {
         return Ok(x);
