@@ -98,6 +98,16 @@ impl Cause for ketch_device::Error {
     }
 }
 
+impl Cause for ketch_gpu::LowerError {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Unsupported { .. } => ErrorKind::Unsupported,
+            Self::Invalid(ketch_ir::Error::TooLarge(_)) => ErrorKind::OutOfMemory,
+            Self::Invalid(_) => ErrorKind::Internal,
+        }
+    }
+}
+
 impl Cause for ketch_gpu::runtime::Error {
     fn kind(&self) -> ErrorKind {
         match self {

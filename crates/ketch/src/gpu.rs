@@ -10,7 +10,7 @@ use ketch_ir::Graph;
 
 use crate::backend::Dump;
 use crate::error::{Lift, bad_input};
-use crate::{ErrorKind, Options, Precision, Result, Target};
+use crate::{Options, Precision, Result, Target};
 
 /// A device, with the options to compile for it.
 pub(crate) struct Gpu {
@@ -100,6 +100,11 @@ fn runtime_options(options: &Options) -> runtime::Options {
     runtime::Options { streams: options.streams.unwrap_or(defaults.streams), waiting, ..defaults }
 }
 
-fn lower(_graph: &Graph, _arch: Arch, _multiprocessors: usize, _precision: Precision) -> Result<Plan> {
-    Err(ErrorKind::Unsupported.because("lowering a graph to a GPU plan is not supported"))
+fn lower(graph: &Graph, arch: Arch, multiprocessors: usize, precision: Precision) -> Result<Plan> {
+    let precision = match precision {
+        Precision::F32 => ketch_gpu::Precision::F32,
+        Precision::F16 => ketch_gpu::Precision::F16,
+        Precision::Bf16 => ketch_gpu::Precision::Bf16,
+    };
+    ketch_gpu::lower(graph, &ketch_gpu::Settings { arch, multiprocessors, precision }).lift()
 }
