@@ -1,3 +1,15 @@
 //! Internal to Ketch: the reference meaning of each primitive, and the CPU target.
+//!
+//! The CPU target lowers a graph to a list of steps over float32 buffers. Views are strides, images are kept
+//! channels last, and elementwise work runs on each tile of the kernel before it while that is still in cache.
+//! 16-bit floats are computed and kept as float32. Other types, and rare primitives, use the [`reference`](mod@reference).
 
+mod fuse;
+mod kernels;
+mod lower;
+mod memory;
+mod program;
 pub mod reference;
+mod view;
+
+pub use program::{Instance, Program};

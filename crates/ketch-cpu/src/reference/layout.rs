@@ -3,7 +3,7 @@
 use ketch_ir::Window;
 
 /// The distance between neighbours on each axis.
-pub(crate) fn strides(shape: &[usize]) -> Vec<usize> {
+pub(super) fn strides(shape: &[usize]) -> Vec<usize> {
     (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect()
 }
 

@@ -17,7 +17,7 @@ use number::Number;
 
 /// Runs a graph for the present values of its dimensions.
 pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    check_inputs(graph, inputs)?;
+    check_inputs(graph.inputs().iter().map(|(name, value)| (name.as_str(), &graph[*value].ty)), inputs)?;
     let mut reads_left = vec![0usize; graph.len()];
     graph.outputs().iter().for_each(|(_, value)| reads_left[value.index()] += 1);
     for value in graph.values().rev() {
@@ -102,13 +102,16 @@ fn compute<N: Number>(op: &Op, inputs: &[&Tensor], out: &mut Tensor) -> Result<(
     }
 }
 
-/// Checks that the tensors have the types and present shapes of the graph's inputs.
-pub(crate) fn check_inputs(graph: &Graph, inputs: &[Tensor]) -> Result<()> {
-    if inputs.len() != graph.inputs().len() {
-        return Err(Error::Invalid(format!("the graph takes {} inputs, not {}", graph.inputs().len(), inputs.len())));
+/// Checks that the tensors have the types and present shapes of the named inputs.
+pub(crate) fn check_inputs<'a>(
+    wanted: impl ExactSizeIterator<Item = (&'a str, &'a TensorType)>,
+    inputs: &[Tensor],
+) -> Result<()> {
+    if inputs.len() != wanted.len() {
+        return Err(Error::Invalid(format!("the graph takes {} inputs, not {}", wanted.len(), inputs.len())));
     }
-    for ((name, value), tensor) in graph.inputs().iter().zip(inputs) {
-        let (dtype, shape) = (graph.dtype(*value), graph.shape(*value).hints());
+    for ((name, ty), tensor) in wanted.zip(inputs) {
+        let (dtype, shape) = (ty.dtype, ty.shape.hints());
         if tensor.dtype() != dtype || tensor.shape() != shape {
             return Err(Error::Invalid(format!("input {name:?} is {}, not {dtype}{shape:?}", tensor.ty())));
         }

@@ -1,0 +1,69 @@
+//! Attention, for a few queries of one head at a time, whose scores stay in cache.
+
+use super::formula::gather;
+use super::gemm::{MICROKERNELS, Rows};
+use super::lanes::{largest, softmax};
+use super::output::{Cuts, Tile};
+use super::{Kernel, Output, Panels, vectorized, with_workspace};
+use crate::memory::{Buffer, Memory};
+use crate::view::View;
+
+const QUERIES: usize = 48;
+
+/// Writes `[batch, queries, heads, width]`.
+pub struct Attention {
+    pub queries: View,
+    /// For each key head, `[depth, length]`.
+    pub keys: Panels,
+    /// For each key head, `[length, width]`.
+    pub values: Panels,
+    pub bias: Option<View>,
+    pub scale: f32,
+    pub key_heads: usize,
+    pub length: usize,
+    pub width: usize,
+}
+
+impl Kernel for Attention {
+    fn reads(&self) -> Vec<Buffer> {
+        let views = self.bias.iter().chain([&self.queries]).map(|view| view.buffer);
+        views.chain(self.keys.buffer()).chain(self.values.buffer()).collect()
+    }
+
+    fn run(&self, memory: &Memory, out: Output) {
+        let [batch, heads, m, depth] = [0, 1, 2, 3].map(|axis| self.queries.shape[axis]);
+        let (&Self { length, width, key_heads, .. }, micro) = (self, &*MICROKERNELS);
+        let (rows, columns) = (Cuts::new(batch, m, QUERIES, micro.height()), Cuts::new(heads, width, width, 1));
+        out.fill(rows, columns, &|row, column, tile| {
+            let (item, head) = (row / m, column / width);
+            let (query, key_head) =
+                ((item * heads + head) * m + row % m, item * key_heads + head / (heads / key_heads));
+            with_workspace((tile.shape().0 + 1) * length, |workspace| {
+                let (bias, scores) = workspace.split_at_mut(length);
+                let keys = self.keys.matrix(memory, key_head, depth, length);
+                micro.multiply(Rows::of(memory, &self.queries, query), depth, keys, &mut Tile::dense(scores, length));
+                vectorized!(self.weigh(memory, query, bias, scores));
+                let values = self.values.matrix(memory, key_head, length, width);
+                micro.multiply(Rows::dense(scores, length), length, values, tile);
+            });
+        });
+    }
+}
+
+impl Attention {
+    /// Turns the scores of the queries from `first` on into weights. `bias` is room for one row.
+    #[inline(always)]
+    fn weigh(&self, memory: &Memory, first: usize, bias: &mut [f32], scores: &mut [f32]) {
+        bias.fill(0.0);
+        for (row, scores) in scores.chunks_mut(self.length).enumerate() {
+            if let Some(view) = &self.bias {
+                gather(memory.floats(view.buffer), view.offset_of(first + row, 3), view.strides[3], bias, |x| x);
+            }
+            scores.iter_mut().zip(&*bias).for_each(|(score, &bias)| *score = score.mul_add(self.scale, bias));
+            match largest(scores) {
+                f32::NEG_INFINITY => scores.fill(0.0),
+                largest => softmax(scores, largest),
+            }
+        }
+    }
+}

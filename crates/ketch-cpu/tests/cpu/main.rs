@@ -1,0 +1,3 @@
+//! The reference gives known values, and the CPU target gives the reference's.
+
+mod target;
