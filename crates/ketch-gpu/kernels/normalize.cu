@@ -1,5 +1,5 @@
 // Rescales each row by its own statistics: softmax (SOFTMAX, and LOG for its logarithm), or else a norm (CENTER,
-// EPSILON). A row has COUNT elements. `Term` gives them, and `Result` takes each one's outcome.
+// EPSILON). A row has ELEMENTS. `Term` gives them, and `Result` takes each one's outcome.
 
 DEVICE float root(float x) { return sqrtf(x); }
 DEVICE double root(double x) { return sqrt(x); }
@@ -39,11 +39,11 @@ KERNEL(THREADS, 1) void normalize(const Arguments args) {
     EACH(RESULTS) scale[e] = LOG ? logarithm(sum[e]) : divide((Number)1, sum[e]);
     const auto outcome = [&](Number x, u32 r) { return LOG ? x - shift[r] - scale[r] : exponential(x - shift[r]) * scale[r]; };
 #else
-    const Number share = (Number)1 / COUNT;
+    const Number share = (Number)1 / ELEMENTS;
     if (CENTER) {
         each_element([&](Number x, u32 r) { shift[r] += x; });
         team.combine(shift, 0, add);
-        EACH(RESULTS) shift[e] = divide(shift[e], (Number)COUNT);
+        EACH(RESULTS) shift[e] = divide(shift[e], (Number)ELEMENTS);
     }
     each_element([&](Number x, u32 r) { sum[r] += (x - shift[r]) * (x - shift[r]); });
     team.combine(sum, 1, add);

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use ketch_ir::{DType, Dim, Graph, Op, Shape, Tensor, Value};
+use rayon::prelude::*;
 
 use crate::emit::views::result_coordinates;
 use crate::emit::{Index, Location};
@@ -34,6 +35,8 @@ pub struct Memory<'g> {
     /// What it is lowered for.
     pub settings: Settings,
     plan: Plan,
+    /// By buffer.
+    dtypes: Vec<DType>,
     inner_axes: Vec<usize>,
     storage_types: Vec<DType>,
     places: HashMap<Value, Place>,
@@ -53,6 +56,7 @@ impl<'g> Memory<'g> {
             fusion,
             settings,
             plan: Plan::default(),
+            dtypes: Vec::new(),
             inner_axes: inner_axes(graph, fusion),
             storage_types: precision::storage_types(graph, settings.precision.narrow_type()),
             places: HashMap::new(),
@@ -75,7 +79,7 @@ impl<'g> Memory<'g> {
     fn ports(&mut self, values: &[(String, Value)], kind: &BufferKind) -> Vec<Port> {
         let port = |(name, value): &(String, Value)| {
             let ty = self.graph[*value].ty.clone();
-            let buffer = self.buffer(name.clone(), ty.bytes(), kind.clone());
+            let buffer = self.buffer(name.clone(), ty.dtype, ty.bytes(), kind.clone());
             let inner = ty.shape.len().saturating_sub(1);
             self.places.insert(*value, Place { buffer, dtype: ty.dtype, shape: ty.shape.clone(), inner });
             Port { name: name.clone(), ty, buffer }
@@ -83,7 +87,8 @@ impl<'g> Memory<'g> {
         values.iter().map(port).collect()
     }
 
-    fn buffer(&mut self, name: String, bytes: usize, kind: BufferKind) -> BufferId {
+    fn buffer(&mut self, name: String, dtype: DType, bytes: usize, kind: BufferKind) -> BufferId {
+        self.dtypes.push(dtype);
         self.plan.buffers.push(Buffer { name, bytes, kind });
         BufferId(self.plan.buffers.len() - 1)
     }
@@ -93,7 +98,7 @@ impl<'g> Memory<'g> {
         let shape = self.graph.shape(value).clone();
         let bytes = (shape.count() * dtype.bytes()).hint() as usize;
         Place {
-            buffer: self.buffer(format!("{value} {dtype}{shape}"), bytes, BufferKind::Scratch),
+            buffer: self.buffer(format!("{value} {dtype}{shape}"), dtype, bytes, BufferKind::Scratch),
             dtype,
             shape,
             inner,
@@ -172,7 +177,7 @@ impl<'g> Memory<'g> {
             let weights = Weights { tensor: tensor.clone(), packing: key.1.clone() };
             let name = format!("{value} {}", tensor.ty());
             // The tensor stands in for its packed form until `finish`, which packs them all in parallel.
-            let buffer = self.buffer(name, weights.bytes(), BufferKind::Constant(tensor.clone()));
+            let buffer = self.buffer(name, weights.dtype(), weights.bytes(), BufferKind::Constant(tensor.clone()));
             self.weights.push((buffer, weights));
             self.constants.insert(key, buffer);
             buffer
@@ -182,7 +187,7 @@ impl<'g> Memory<'g> {
 
     /// The status word, and the number that reports this message in it.
     pub fn fault(&mut self, message: String) -> (BufferId, usize) {
-        let status = self.status.unwrap_or_else(|| self.buffer("status".to_owned(), 4, BufferKind::Status));
+        let status = self.status.unwrap_or_else(|| self.buffer("status".to_owned(), DType::U32, 4, BufferKind::Status));
         self.status = Some(status);
         if !self.plan.faults.contains(&message) {
             self.plan.faults.push(message.clone());
@@ -190,14 +195,13 @@ impl<'g> Memory<'g> {
         (status, self.plan.faults.iter().take_while(|known| **known != message).count() + 1)
     }
 
-    /// Packs the constants, and gives the plan with no steps yet.
-    pub fn finish(mut self) -> ketch_ir::Result<Plan> {
-        use rayon::prelude::*;
+    /// Packs the constants, and gives the plan with no steps yet and each buffer's element type.
+    pub fn finish(mut self) -> ketch_ir::Result<(Plan, Vec<DType>)> {
         let packed: Vec<_> = self.weights.par_iter().map(|(_, weights)| weights.packed()).collect::<Result<_, _>>()?;
         for ((buffer, _), tensor) in self.weights.iter().zip(packed) {
             self.plan.buffers[buffer.0].kind = BufferKind::Constant(tensor);
         }
-        Ok(self.plan)
+        Ok((self.plan, self.dtypes))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ketch_ir::{Dim, Origin, Tensor, TensorType};
+use ketch_ir::{DType, Dim, Origin, Tensor, TensorType};
 
 /// Every buffer starts at a multiple of this many bytes, the caller's too.
 pub const BUFFER_ALIGNMENT: usize = 16;
@@ -20,6 +20,35 @@ pub struct Plan {
     pub outputs: Vec<Port>,
     /// What a kernel means by storing `n + 1` in the status word is entry `n`.
     pub faults: Vec<String>,
+}
+
+/// A plan, and other ways to do its steps.
+#[derive(Clone, Debug)]
+pub struct Choices {
+    /// With the steps that the cost model expects to be quickest.
+    pub plan: Plan,
+    /// For each step, others with the same effect on memory, the most promising first.
+    pub rivals: Vec<Vec<Step>>,
+    /// For each buffer, the type of its elements.
+    pub dtypes: Vec<DType>,
+}
+
+impl Choices {
+    /// A step of the plan, and then its rivals.
+    pub fn candidates(&self, step: usize) -> impl Iterator<Item = &Step> {
+        [&self.plan.steps[step]].into_iter().chain(&self.rivals[step])
+    }
+
+    /// One of a step's candidates. A position past the last means the plan's own.
+    pub fn candidate(&self, step: usize, position: usize) -> &Step {
+        self.candidates(step).nth(position).unwrap_or(&self.plan.steps[step])
+    }
+
+    /// The plan with the candidate at each of these positions.
+    pub fn picked(self, positions: &[usize]) -> Plan {
+        let pick = |step: usize| self.candidate(step, positions.get(step).copied().unwrap_or(0)).clone();
+        Plan { steps: (0..self.rivals.len()).map(pick).collect(), ..self.plan }
+    }
 }
 
 /// An input or output, stored densely in row-major order.

@@ -46,6 +46,12 @@ pub struct Weights {
 }
 
 impl Weights {
+    /// The element type of the packed form.
+    pub fn dtype(&self) -> DType {
+        let (Packing::Dense { dtype, .. } | Packing::Slabs { dtype, .. }) = self.packing;
+        dtype
+    }
+
     /// The size of the packed form.
     pub fn bytes(&self) -> usize {
         match &self.packing {

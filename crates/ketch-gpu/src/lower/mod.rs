@@ -19,7 +19,7 @@ use ketch_ir::{DType, Dim, Graph, Op, Origin, Value};
 use crate::emit::{Index, Source};
 use crate::fuse::{self, Group, is_anchor};
 use crate::memory::{Memory, Place};
-use crate::plan::{Plan, Step};
+use crate::plan::{Choices, Plan, Step};
 use crate::settings::Settings;
 
 /// Why a graph has no plan.
@@ -42,11 +42,11 @@ type Result<T> = std::result::Result<T, LowerError>;
 
 /// The plan that the cost model expects to be quickest.
 pub fn lower(graph: &Graph, settings: &Settings) -> Result<Plan> {
-    Ok(lower_with_rivals(graph, settings, 0)?.0)
+    Ok(lower_with_rivals(graph, settings, 0)?.plan)
 }
 
 /// That plan, and for each of its steps up to `rivals` other ways to do the same, the most promising first.
-pub fn lower_with_rivals(graph: &Graph, settings: &Settings, rivals: usize) -> Result<(Plan, Vec<Vec<Step>>)> {
+pub fn lower_with_rivals(graph: &Graph, settings: &Settings, rivals: usize) -> Result<Choices> {
     let graph = expand::expand(graph, settings)?;
     let fusion = fuse::fuse(&graph);
     let memory = Memory::new(&graph, &fusion, *settings);
@@ -56,10 +56,10 @@ pub fn lower_with_rivals(graph: &Graph, settings: &Settings, rivals: usize) -> R
         let choices = lowering.group(group)?;
         lowering.push(group, choices);
     }
-    let mut plan = lowering.memory.finish()?;
+    let (mut plan, dtypes) = lowering.memory.finish()?;
     let mut rivals = lowering.choices;
     plan.steps = rivals.iter_mut().map(|choices| choices.remove(0)).collect();
-    Ok((plan, rivals))
+    Ok(Choices { plan, rivals, dtypes })
 }
 
 struct Lowering<'g> {

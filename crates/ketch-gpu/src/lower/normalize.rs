@@ -44,7 +44,7 @@ impl Lowering<'_> {
             term.define_operand("Term", &["row", "item"], dtype, &code);
             Fused::new(&mut source, rows.width()).define_result(group, &["row", "item"], at.clone());
             define(&mut source);
-            source.define_sizes(&[("COUNT", rows.terms())]);
+            source.define_sizes(&[("ELEMENTS", rows.terms())]);
             let geometry = rows.define(team, &mut source, dtype, 2, dtype.bytes().max(4));
             let cost = Cost { operations: 5.0 * shape.count().hint() as f64, ..Cost::default() };
             let step = source.finish("normalize", &[TEAM, KERNEL], geometry, cost);

@@ -16,11 +16,13 @@ mod place;
 mod program;
 mod race;
 mod recording;
+mod sample;
 mod schedule;
 #[cfg(test)]
 mod tests;
 mod text;
 mod timing;
+mod tune;
 mod validate;
 
 pub use binding::DeviceSlice;
@@ -32,3 +34,4 @@ pub use layout::Layout;
 pub use place::Placement;
 pub use program::{Options, Program};
 pub use schedule::{Action, Schedule};
+pub use tune::tune;

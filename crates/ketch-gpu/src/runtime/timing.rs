@@ -49,7 +49,7 @@ impl Instance {
         Ok(times)
     }
 
-    fn measure(&self, steps: &[Step], functions: &[Arc<Function>], copies: usize) -> Result<Duration> {
+    pub(super) fn measure(&self, steps: &[Step], functions: &[Arc<Function>], copies: usize) -> Result<Duration> {
         let timed = self.replay_timed(steps, functions, copies.max(1));
         // The functions may be unloaded once this returns.
         let waited = self.stream.synchronize(self.program.0.waiting);

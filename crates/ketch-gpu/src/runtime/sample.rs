@@ -1,0 +1,101 @@
+//! Reads back what a step wrote, so that two ways to compute it can be compared.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use ketch_device::{Function, Waiting};
+use ketch_ir::{DType, Tensor};
+
+use super::launch::Bound;
+use super::{Instance, Result};
+use crate::plan::{Region, Step};
+
+/// A region larger than all its windows together is compared only in them. They include both its ends.
+const WINDOWS: usize = 4;
+const WINDOW_BYTES: usize = 64 << 10;
+/// Every float made of this byte is NaN.
+const POISON: u8 = 0xff;
+
+/// Some of a step's results, one tensor for each window.
+pub(super) struct Sample(Vec<Tensor>);
+
+impl Sample {
+    /// Runs the step over poisoned memory. `dtypes` gives each buffer's element type.
+    pub fn of_run(instance: &Instance, step: &Step, function: &Function, dtypes: &[DType]) -> Result<Self> {
+        let windows: Vec<_> =
+            step.writes.iter().flat_map(|region| windows(region).map(move |window| (region, window))).collect();
+        for (region, window) in &windows {
+            // The gaps between runs belong to other values.
+            let mut bytes = instance.read(region, window)?;
+            parts(region, window).for_each(|part| bytes[part].fill(POISON));
+            instance.transfer(instance.address(region, window), bytes.as_ptr() as usize, bytes.len())?;
+        }
+        instance.run_step(step, function)?;
+        let results = |(region, window): &(&Region, Range<usize>)| {
+            let (bytes, dtype) = (instance.read(region, window)?, dtypes[region.buffer.0]);
+            let written = parts(region, window).map(|part| &bytes[part]).collect::<Vec<_>>().concat();
+            Ok(Tensor::from_bytes(dtype, &[written.len() / dtype.bytes()], &written)?)
+        };
+        Ok(Self(windows.iter().map(results).collect::<Result<_>>()?))
+    }
+
+    /// Whether they differ by no more than another order of summing explains.
+    pub fn agrees_with(&self, expected: &Self) -> bool {
+        let close = |(actual, expected): (&Tensor, &Tensor)| {
+            let (Ok(a), Ok(b)) = (actual.to_f64(), expected.to_f64()) else { return false };
+            let differing = a.iter().zip(&b).filter(|(a, b)| a != b && !(a.is_nan() && b.is_nan()));
+            let error: f64 = differing.map(|(a, b)| (a - b).powi(2)).sum();
+            let size: f64 = b.iter().filter(|b| b.is_finite()).map(|b| b * b).sum();
+            // Even float32 results may come from operands that were rounded after a different maximum.
+            error <= 1e-4 * size + 1e-12 * b.len() as f64
+        };
+        self.0.len() == expected.0.len() && self.0.iter().zip(&expected.0).all(close)
+    }
+}
+
+/// Ranges of bytes from the region's start.
+fn windows(region: &Region) -> impl Iterator<Item = Range<usize>> + use<> {
+    let span = region.runs.saturating_sub(1) * region.stride + region.run_bytes;
+    let (count, bytes) = if span <= WINDOWS * WINDOW_BYTES { (1, span) } else { (WINDOWS, WINDOW_BYTES) };
+    (0..count).map(move |number| {
+        let start = (span - bytes) * number / (WINDOWS - 1);
+        start / 8 * 8..(start + bytes).next_multiple_of(8).min(span)
+    })
+}
+
+/// The region's runs within a window, from the window's start.
+fn parts(region: &Region, window: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+    let (Region { stride, run_bytes, .. }, Range { start, end }) = (*region, window.clone());
+    let starts = (start / stride * stride..end).step_by(stride);
+    starts
+        .map(move |run| run.max(start) - start..(run + run_bytes).clamp(start, end) - start)
+        .filter(|part| !part.is_empty())
+}
+
+impl Instance {
+    /// Runs one step and waits, ignoring any fault that it reports.
+    pub(super) fn run_step(&self, step: &Step, function: &Function) -> Result<()> {
+        let bound = Bound::new(self.program.plan(), step, function, &self.addresses);
+        // SAFETY: the step works on this instance's buffers, and nothing else is in flight once the wait returns.
+        let launched = unsafe { self.stream.launch(&bound.launch()) };
+        let waited = self.stream.synchronize(Waiting::Spin);
+        self.status().store(0, Ordering::Relaxed);
+        Ok(launched.and(waited)?)
+    }
+
+    fn address(&self, region: &Region, window: &Range<usize>) -> usize {
+        self.addresses[region.buffer.0] + region.offset + window.start
+    }
+
+    fn read(&self, region: &Region, window: &Range<usize>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; window.len()];
+        self.transfer(bytes.as_mut_ptr() as usize, self.address(region, window), bytes.len())?;
+        Ok(bytes)
+    }
+
+    fn transfer(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
+        // SAFETY: one side is a window of a step's region and the other a vector of its size, and this waits.
+        let copied = unsafe { self.stream.copy(to, from, bytes) };
+        Ok(copied.and(self.stream.synchronize(Waiting::Spin))?)
+    }
+}

@@ -1,0 +1,137 @@
+//! Typical layers, each computed in every way that the tuner could choose.
+
+use ketch_device::Device;
+use ketch_gpu::plan::Choices;
+use ketch_gpu::runtime::{self, Options};
+use ketch_gpu::{Precision, lower_with_rivals};
+use ketch_ir::{DType, Graph, Op, Tensor};
+use ketch_testing::{Case, random_tensor};
+
+use crate::{optimized, run_plan, settings, storage};
+
+on_every_device!(every_rival_is_right, tuning_keeps_the_results);
+
+/// Inputs whose names start with `w` become weights.
+pub const LAYERS: &[&str] = &[
+    // A padded convolution with a bias, an activation and a residual, whose sizes fill no tile.
+    r#"%x = input "x" : f32[1,72,13,11]
+       %w = input "w" : f32[72,72,3,3]
+       %b = input "wb" : f32[1,72,1,1]
+       %p = pool %x kind=max size=[1,1] strides=[1,1] dilations=[1,1] before=[0,0] : f32[1,72,13,11]
+       %c = conv %p, %w size=[3,3] strides=[1,1] dilations=[1,1] before=[1,1] groups=1 : f32[1,72,13,11]
+       %s = broadcast %b : f32[1,72,13,11]
+       %a = add %c, %s : f32[1,72,13,11]
+       %g = sigmoid %a : f32[1,72,13,11]
+       %m = mul %a, %g : f32[1,72,13,11]
+       %y = add %m, %p : f32[1,72,13,11]
+       output "y" = %y"#,
+    // A stem, which gathers single elements.
+    r#"%x = input "x" : f32[1,3,30,34]
+       %w = input "w" : f32[24,3,5,5]
+       %y = conv %x, %w size=[5,5] strides=[2,2] dilations=[1,1] before=[2,2] groups=1 : f32[1,24,15,17]
+       output "y" = %y"#,
+    // Patches.
+    r#"%x = input "x" : f16[1,3,32,48]
+       %w = input "w" : f16[40,3,8,8]
+       %y = conv %x, %w size=[8,8] strides=[8,8] dilations=[1,1] before=[0,0] groups=1 : f16[1,40,4,6]
+       output "y" = %y"#,
+    // Wide and deep enough for the largest tiles, and for stages to be used again.
+    r#"%x = input "x" : f16[130,904]
+       %w = input "w" : f16[904,264]
+       %y = matmul %x, %w : f16[130,264]
+       output "y" = %y"#,
+    // Two activations, and an odd number of columns.
+    r#"%a = input "a" : f16[3,50,136]
+       %t = input "t" : f16[3,37,136]
+       %b = transpose %t order=[0,2,1] : f16[3,136,37]
+       %y = matmul %a, %b : f16[3,50,37]
+       output "y" = %y"#,
+    r#"%q = input "q" : f16[1,4,37,32]
+       %k = input "k" : f16[1,2,150,32]
+       %v = input "v" : f16[1,2,150,40]
+       %m = input "m" : f16[1,1,1,150]
+       %b = broadcast %m : f16[1,4,37,150]
+       %y = attention %q, %k, %v, %b scale=0.7 : f16[1,4,37,40]
+       output "y" = %y"#,
+    r#"%q = input "q" : f16[1,2,70,64]
+       %y = attention %q, %q, %q scale=0.3 : f16[1,2,70,64]
+       output "y" = %y"#,
+    r#"%x = input "x" : f32[1,24,9,7]
+       %w = input "w" : f32[24,1,5,5]
+       %y = conv %x, %w size=[5,5] strides=[1,1] dilations=[1,1] before=[2,2] groups=24 : f32[1,24,9,7]
+       output "y" = %y"#,
+    r#"%x = input "x" : f32[5,2600]
+       %y = normalize %x axes=[1] center=true epsilon=1e-5 : f32[5,2600]
+       output "y" = %y"#,
+    r#"%x = input "x" : f32[300,24]
+       %y = softmax %x axis=0 log=false : f32[300,24]
+       output "y" = %y"#,
+    r#"%x = input "x" : f32[1,1100]
+       %w = input "w" : f32[1100,21]
+       %y = matmul %x, %w : f32[1,21]
+       output "y" = %y"#,
+];
+
+pub fn layer(text: &str) -> Case {
+    let written: Graph = text.parse().unwrap();
+    let mut graph = Graph::default();
+    for value in written.values() {
+        let node = &written[value];
+        match node.op {
+            Op::Input(position) if written.inputs()[position].0.starts_with('w') => {
+                let weights = random_tensor(99, DType::F32, &node.ty.shape.hints());
+                let small: Vec<_> = weights.elements::<f32>().unwrap().iter().map(|weight| weight / 8.0).collect();
+                let small = Tensor::new(weights.shape(), &small).unwrap();
+                graph.constant(ketch_cpu::reference::evaluate(&Op::Cast, &[&small], &node.ty).unwrap())
+            }
+            Op::Input(position) => graph.add_input(&written.inputs()[position].0, node.ty.clone()).unwrap(),
+            _ => graph.push(node.op.clone(), &node.inputs, node.ty.clone()).unwrap(),
+        };
+    }
+    written.outputs().iter().for_each(|(name, value)| graph.add_output(name, *value));
+    Case::from_graph(graph)
+}
+
+fn choices(device: &Device, case: &Case, precision: Precision, rivals: usize) -> Choices {
+    lower_with_rivals(&optimized(&case.graph), &settings(device, precision), rivals).unwrap()
+}
+
+/// Tries every seventh rival, or all of them with `KETCH_EXHAUSTIVE` set.
+fn every_rival_is_right(device: &Device) {
+    let stride = if std::env::var_os("KETCH_EXHAUSTIVE").is_some() { 1 } else { 7 };
+    for text in LAYERS {
+        for precision in [Precision::F32, Precision::F16].into_iter().skip(text.contains("f16").into()) {
+            let case = layer(text).stored_as(storage(precision));
+            let choices = choices(device, &case, precision, usize::MAX / 2);
+            let most = choices.rivals.iter().map(Vec::len).max().unwrap();
+            let picks: Vec<_> = (0..=most).step_by(stride).collect();
+            rayon::scope(|scope| {
+                for &pick in &picks {
+                    let (case, choices) = (&case, &choices);
+                    scope.spawn(move |_| {
+                        let plan = choices.clone().picked(&vec![pick; choices.rivals.len()]);
+                        println!("{:?}", plan.steps.iter().map(|step| &step.name).collect::<Vec<_>>());
+                        case.check(|case| run_plan(device, plan, &case.inputs));
+                    });
+                }
+            });
+        }
+    }
+}
+
+fn tuning_keeps_the_results(device: &Device) {
+    let case = layer(LAYERS[4]);
+    let options = Options { cache: ketch_device::Cache::none(), ..Options::default() };
+    let plan = runtime::tune(device, choices(device, &case, Precision::F16, 3), &options, &|_, _| ()).unwrap();
+    case.check(|case| run_plan(device, plan, &case.inputs));
+}
+
+#[test]
+fn tuning_refuses_a_rival_that_is_wrong() {
+    let (device, case) = (Device::sim(Default::default()), layer(LAYERS[4]));
+    let mut choices = choices(&device, &case, Precision::F16, 1);
+    let ketch_gpu::plan::Work::Kernel(launch) = &mut choices.rivals[0][0].work;
+    launch.grid[0] = &launch.grid[0] - 1;
+    let error = runtime::tune(&device, choices, &Options::default(), &|_, _| ()).unwrap_err();
+    assert!(error.to_string().contains("give different results"), "{error}");
+}

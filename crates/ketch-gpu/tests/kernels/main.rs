@@ -1,0 +1,50 @@
+//! Sends graphs through the passes, lowering and a device, and compares the results with the reference.
+
+/// Makes each function of a device a test on the simulator, and one on a GPU that is skipped unless asked for.
+macro_rules! on_every_device {
+    ($($test:ident),+ $(,)?) => {
+        mod sim {
+            $(#[test] fn $test() { super::$test(&ketch_device::Device::sim(Default::default())) })+
+        }
+        mod cuda {
+            $(#[test] #[ignore = "needs a GPU"] fn $test() { super::$test(&ketch_device::Device::cuda(0).unwrap()) })+
+        }
+    };
+}
+
+mod layers;
+mod nvrtc;
+mod random;
+
+use ketch_device::Device;
+use ketch_gpu::plan::Plan;
+use ketch_gpu::runtime::{Options, Program};
+use ketch_gpu::{Precision, Settings};
+use ketch_ir::{DType, Graph, Tensor};
+use ketch_testing::Case;
+
+type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
+
+fn settings(device: &Device, precision: Precision) -> Settings {
+    Settings { arch: device.facts().arch, multiprocessors: device.facts().multiprocessors, precision }
+}
+
+fn storage(precision: Precision) -> DType {
+    match precision {
+        Precision::F32 => DType::F32,
+        Precision::F16 => DType::F16,
+        Precision::Bf16 => DType::Bf16,
+    }
+}
+
+fn optimized(graph: &Graph) -> Graph {
+    ketch_opt::merge_siblings(&ketch_opt::optimize(graph).unwrap()).unwrap()
+}
+
+fn run_plan(device: &Device, plan: Plan, inputs: &[Tensor]) -> Outcome<Vec<Tensor>> {
+    Ok(Program::new(device, plan, &Options::default(), &|_, _| ())?.instance()?.run(inputs)?)
+}
+
+fn run(device: &Device, graph: &Graph, case: &Case, precision: Precision) -> Outcome<Vec<Tensor>> {
+    run_plan(device, ketch_gpu::lower(graph, &settings(device, precision))?, &case.inputs)
+}

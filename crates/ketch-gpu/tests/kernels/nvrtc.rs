@@ -1,0 +1,42 @@
+//! NVIDIA's own compiler accepts the kernels, for each generation of matrix units. This needs no GPU.
+
+use ketch_device::{Arch, Cache, Toolchain};
+use ketch_gpu::runtime::{Code, Compiler};
+use ketch_gpu::{Precision, Settings, lower_with_rivals};
+use ketch_testing::{Case, Recipe};
+
+use crate::layers::{LAYERS, layer};
+use crate::optimized;
+
+fn compiles_for(arch: &str) {
+    let arch: Arch = arch.parse().unwrap();
+    let compiler = Compiler { toolchain: Toolchain::Nvrtc, arch, cache: Cache::default() };
+    let random = (0..8).map(|seed| Case::random(seed, &Recipe::default()));
+    for (number, case) in LAYERS.iter().map(|text| layer(text)).chain(random).enumerate() {
+        let graph = optimized(&case.graph);
+        for precision in [Precision::F16, [Precision::F32, Precision::Bf16][number % 2]] {
+            let settings = Settings { arch, multiprocessors: arch.typical_multiprocessors(), precision };
+            let Ok(choices) = lower_with_rivals(&graph, &settings, 40) else { continue };
+            let rivals = choices.rivals.iter().flat_map(|rivals| rivals.iter().rev().step_by(20));
+            let steps: Vec<_> = choices.plan.steps.iter().chain(rivals).cloned().collect();
+            let code =
+                compiler.compile(&steps, &Code::new(), &|_, _| ()).unwrap_or_else(|error| panic!("{error}\n{graph}"));
+            assert!(code.values().all(|code| code.starts_with(b"\x7fELF")));
+        }
+    }
+}
+
+#[test]
+fn turing() {
+    compiles_for("sm_75");
+}
+
+#[test]
+fn ampere() {
+    compiles_for("sm_80");
+}
+
+#[test]
+fn hopper() {
+    compiles_for("sm_90a");
+}
