@@ -22,12 +22,14 @@ pub(crate) enum Backend {
 /// A compiled graph: what all its runs share.
 pub(crate) enum Program {
     Ref(Arc<Graph>),
+    Cpu(ketch_cpu::Program),
     Gpu(runtime::Program),
 }
 
 /// What one run at a time needs.
 pub(crate) enum Instance {
     Ref(Arc<Graph>),
+    Cpu(ketch_cpu::Instance),
     Gpu(Box<runtime::Instance>),
 }
 
@@ -81,7 +83,7 @@ impl Backend {
         let optimized = || optimize(&imported).and_then(|graph| dump.text("optimized.txt", &graph).map(|()| graph));
         Ok(match self {
             Self::Ref => Program::Ref(Arc::new(imported)),
-            Self::Cpu => Program::Ref(Arc::new(optimized()?)),
+            Self::Cpu => Program::Cpu(ketch_cpu::Program::compile(&optimized()?).lift()?),
             Self::Gpu(gpu) => Program::Gpu(gpu.compile(&optimized()?, dump)?),
         })
     }
@@ -104,6 +106,7 @@ impl Program {
     pub(crate) fn instance(&self) -> Result<Instance> {
         Ok(match self {
             Self::Ref(graph) => Instance::Ref(graph.clone()),
+            Self::Cpu(program) => Instance::Cpu(program.instance().lift()?),
             Self::Gpu(program) => Instance::Gpu(Box::new(program.instance().lift()?)),
         })
     }
@@ -113,6 +116,7 @@ impl Instance {
     pub(crate) fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         match self {
             Self::Ref(graph) => ketch_cpu::reference::run(graph, inputs).lift(),
+            Self::Cpu(instance) => instance.run(inputs).lift(),
             Self::Gpu(instance) => instance.run(inputs).lift(),
         }
     }
