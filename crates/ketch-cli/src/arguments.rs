@@ -69,6 +69,9 @@ pub struct Compiling {
     /// Use bfloat16 inside
     #[arg(long)]
     bf16: bool,
+    /// Choose GPU kernels by timing them on the device; the choices are cached
+    #[arg(long)]
+    tune: bool,
     /// The most GPU streams on which to run independent branches
     #[arg(long, value_name = "N")]
     streams: Option<NonZeroUsize>,
@@ -85,7 +88,7 @@ impl Compiling {
 
     pub fn options(&self) -> Options {
         let mut options = Options::default().target(self.target).precision(self.precision().unwrap_or_default());
-        options = self.device.into_iter().fold(options, Options::device);
+        options = self.device.into_iter().fold(options.tune(self.tune), Options::device);
         options = self.arch.iter().fold(options, Options::arch);
         options = self.streams.map(NonZeroUsize::get).into_iter().fold(options, Options::streams);
         self.dump.iter().fold(options, Options::dump).on_progress(terminal::show_progress)

@@ -95,10 +95,12 @@ impl Inputs {
             let name = &port.name;
             let unknown =
                 || anyhow!("input {name:?} is {port}: give its sizes with --shape {}=AxBx...", name.escape_debug());
+            let is_unknown = |extent: &Extent| matches!(extent, Extent::Free(free) if !sizes.contains_key(free));
+            let has_other_unknown = port.shape.iter().flatten().skip(1).any(is_unknown);
             let size = |(axis, extent): (usize, &Extent)| match extent {
                 Extent::Fixed(size) => Ok(*size),
                 Extent::Free(free) if sizes.contains_key(free) => Ok(sizes[free]),
-                _ if axis == 0 => {
+                _ if axis == 0 && !has_other_unknown => {
                     tracing::info!("input {name:?} is {port}: taking 1 for its first axis, which --shape can set");
                     Ok(1)
                 }

@@ -15,6 +15,7 @@ mod import;
 mod model;
 mod ops;
 mod tensor;
+pub mod testing;
 
 /// The file format's messages.
 #[allow(missing_docs, clippy::all, reason = "generated")]
@@ -25,4 +26,5 @@ pub mod proto {
 pub use error::{Error, ErrorKind, Result};
 pub use import::{Imported, Input, NodeOutput, import};
 pub use model::{Extent, Model, OperatorUse, Port};
+pub use ops::operator_names;
 pub use tensor::{decode_tensor, encode_tensor};

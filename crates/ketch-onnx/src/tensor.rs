@@ -47,6 +47,10 @@ pub(crate) fn element_type(number: i64) -> Result<DType> {
     known.map_err(|name| unsupported!("the element type {name}"))
 }
 
+pub(crate) fn element_number(dtype: DType) -> i32 {
+    ELEMENT_TYPES.iter().position(|known| *known == Ok(dtype)).unwrap_or_default() as i32
+}
+
 /// Reads the bytes of a `.pb` file.
 pub fn decode_tensor(bytes: Vec<u8>) -> Result<Tensor> {
     let proto = TensorProto::decode(Bytes::from(bytes)).map_err(|error| invalid!("not an ONNX tensor: {error}"))?;
@@ -55,15 +59,17 @@ pub fn decode_tensor(bytes: Vec<u8>) -> Result<Tensor> {
 
 /// The bytes of a `.pb` file.
 pub fn encode_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
-    let number = ELEMENT_TYPES.iter().position(|known| *known == Ok(tensor.dtype()));
-    let proto = TensorProto {
+    tensor_proto(name, tensor).encode_to_vec()
+}
+
+pub(crate) fn tensor_proto(name: &str, tensor: &Tensor) -> TensorProto {
+    TensorProto {
         name: name.to_owned(),
         dims: tensor.shape().iter().map(|&size| size as i64).collect(),
-        data_type: number.unwrap_or_default() as i32,
+        data_type: element_number(tensor.dtype()),
         raw_data: Bytes::copy_from_slice(tensor.bytes()),
         ..TensorProto::default()
-    };
-    proto.encode_to_vec()
+    }
 }
 
 pub(crate) fn read_tensor(proto: &TensorProto, files: &ExternalFiles) -> Result<Tensor> {

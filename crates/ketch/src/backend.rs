@@ -60,6 +60,9 @@ impl Backend {
         if matches!(backend, Self::Cpu) && options.precision != Precision::F32 {
             tracing::info!("the target cpu ignores {} and computes in float32", options.precision);
         }
+        if matches!(backend, Self::Cpu) && options.tune {
+            tracing::info!("the target cpu has nothing to tune");
+        }
         Ok(backend)
     }
 

@@ -12,6 +12,9 @@ use crate::backend::Dump;
 use crate::error::{Lift, bad_input};
 use crate::{Options, Precision, Result, Target};
 
+/// How many other ways to compute each step are timed when tuning.
+const RIVALS: usize = 48;
+
 /// A device, with the options to compile for it.
 pub(crate) struct Gpu {
     device: Device,
@@ -61,9 +64,19 @@ impl Gpu {
         self.device.facts().name.clone()
     }
 
+    fn plan(&self, graph: &Graph) -> Result<Plan> {
+        let (facts, options) = (self.device.facts(), &self.options);
+        let settings = settings(facts.arch, facts.multiprocessors, options);
+        if !options.tune {
+            return ketch_gpu::lower(graph, &settings).lift();
+        }
+        let choices = ketch_gpu::lower_with_rivals(graph, &settings, RIVALS).lift()?;
+        runtime::tune(&self.device, choices, &runtime_options(options), &*options.progress.0).lift()
+    }
+
     pub(crate) fn compile(&self, graph: &Graph, dump: &Dump) -> Result<Program> {
         let (facts, settings) = (self.device.facts(), runtime_options(&self.options));
-        let plan = lower(graph, facts.arch, facts.multiprocessors, self.options.precision)?;
+        let plan = self.plan(graph)?;
         // Before compiling, so that the source of a kernel that fails is there to read.
         let compiler = Compiler { toolchain: facts.toolchain, arch: facts.arch, cache: settings.cache.clone() };
         dump.write(|folder| {
@@ -76,22 +89,20 @@ impl Gpu {
     }
 }
 
-/// The plan for the GPU that the options name. Given an architecture, this needs no GPU and no compiler.
+/// The plan for the GPU that the options name. Given an architecture, this needs no GPU and no compiler, unless tuning.
 pub(crate) fn layout(graph: &Graph, options: &Options) -> Result<Layout> {
-    let (arch, multiprocessors) = match (options.target, named_arch(options)?) {
+    let plan = match (options.target, named_arch(options)?) {
         (Target::Ref | Target::Cpu, _) => return Err(bad_input!("the target {} has no plan", options.target)),
-        (Target::Auto | Target::Cuda, Some(arch)) => (arch, arch.typical_multiprocessors()),
-        (target, arch) => {
-            let device = match target {
-                Target::Sim => Device::sim(arch.map_or_else(Simulation::default, Simulation::of)),
-                _ => cuda_device(options.device.unwrap_or(0)).map_err(|why| {
-                    why.kind().because(format_args!("a plan needs a GPU, or an architecture such as sm_80: {why}"))
-                })?,
-            };
-            (device.facts().arch, device.facts().multiprocessors)
+        (Target::Sim, _) => Gpu::simulated(options)?.plan(graph)?,
+        (_, Some(arch)) if !options.tune => {
+            ketch_gpu::lower(graph, &settings(arch, arch.typical_multiprocessors(), options)).lift()?
+        }
+        _ => {
+            let hint = "this plan needs a GPU (an untuned one for an architecture such as sm_80 does not)";
+            Gpu::cuda(options).map_err(|why| why.kind().because(format_args!("{hint}: {why}")))?.plan(graph)?
         }
     };
-    Layout::new(lower(graph, arch, multiprocessors, options.precision)?, runtime_options(options).streams).lift()
+    Layout::new(plan, runtime_options(options).streams).lift()
 }
 
 fn runtime_options(options: &Options) -> runtime::Options {
@@ -100,11 +111,11 @@ fn runtime_options(options: &Options) -> runtime::Options {
     runtime::Options { streams: options.streams.unwrap_or(defaults.streams), waiting, ..defaults }
 }
 
-fn lower(graph: &Graph, arch: Arch, multiprocessors: usize, precision: Precision) -> Result<Plan> {
-    let precision = match precision {
+fn settings(arch: Arch, multiprocessors: usize, options: &Options) -> ketch_gpu::Settings {
+    let precision = match options.precision {
         Precision::F32 => ketch_gpu::Precision::F32,
         Precision::F16 => ketch_gpu::Precision::F16,
         Precision::Bf16 => ketch_gpu::Precision::Bf16,
     };
-    ketch_gpu::lower(graph, &ketch_gpu::Settings { arch, multiprocessors, precision }).lift()
+    ketch_gpu::Settings { arch, multiprocessors, precision }
 }

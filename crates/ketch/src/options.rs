@@ -77,6 +77,7 @@ pub struct Options {
     pub(crate) arch: Option<String>,
     pub(crate) precision: Precision,
     pub(crate) streams: Option<usize>,
+    pub(crate) tune: bool,
     pub(crate) spin: bool,
     pub(crate) shapes: BTreeMap<String, Vec<usize>>,
     pub(crate) dump: Option<PathBuf>,
@@ -117,6 +118,11 @@ impl Options {
     /// The precision inside the model. Targets on the CPU keep float32.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
+    }
+
+    /// Whether to choose GPU kernels by timing them on the device, which takes longer once. The choices are cached.
+    pub fn tune(self, tune: bool) -> Self {
+        Self { tune, ..self }
     }
 
     /// The most GPU streams on which to run independent branches side by side.

@@ -1,12 +1,11 @@
 //! NumPy's `.npy` files.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use ketch::{DType, Tensor};
-use npyz::{NpyHeader, Order};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 
-/// NumPy's name for each type, without the byte order. The digit is the size.
+/// NumPy's name for each type, without the byte order.
 const TYPES: [(&str, DType); 12] = [
     ("b1", DType::Bool),
     ("i1", DType::I8),
@@ -22,18 +21,40 @@ const TYPES: [(&str, DType); 12] = [
     ("f8", DType::F64),
 ];
 
+/// What a file's header says, and the bytes that follow it.
+struct Parts<'a> {
+    /// The byte order and the type, such as `<f4`.
+    code: &'a str,
+    is_column_major: bool,
+    shape: Vec<usize>,
+    bytes: &'a [u8],
+}
+
+/// The header is a Python dictionary with three known keys. A list of fields as the type is not understood.
+fn split(file: &[u8]) -> Option<Parts<'_>> {
+    let (length, rest) = match *file.strip_prefix(MAGIC)? {
+        [1, _, a, b, ref rest @ ..] => (u32::from_le_bytes([a, b, 0, 0]), rest),
+        [2 | 3, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]), rest),
+        _ => return None,
+    };
+    let (header, bytes) = rest.split_at_checked(length as usize)?;
+    let header = str::from_utf8(header).ok()?;
+    let value = |key: &str| Some(header.split_once(key)?.1.split_once(':')?.1.trim_start());
+    let code = value("descr")?.strip_prefix(['\'', '"'])?.split(['\'', '"']).next()?;
+    let sizes = value("shape")?.strip_prefix('(')?.split_once(')')?.0.split(',').map(str::trim);
+    let shape = sizes.filter(|size| !size.is_empty()).map(|size| size.trim_end_matches('L').parse().ok());
+    let is_column_major = value("fortran_order")?.starts_with("True");
+    Some(Parts { code, is_column_major, shape: shape.collect::<Option<_>>()?, bytes })
+}
+
 /// Takes any version, byte order and axis order.
-pub fn decode(mut bytes: &[u8]) -> Result<Tensor> {
-    let header = NpyHeader::from_reader(&mut bytes).context("its header is damaged")?;
-    let npyz::DType::Plain(code) = header.dtype() else { bail!("it holds records, not numbers") };
-    let code = code.to_string();
-    let (_, dtype) = *TYPES
-        .iter()
-        .find(|(name, _)| code.get(1..) == Some(name))
-        .with_context(|| format!("NumPy's type {code} is not supported"))?;
-    let shape: Vec<_> = header.shape().iter().map(|&size| size as usize).collect();
+pub fn decode(file: &[u8]) -> Result<Tensor> {
+    let Parts { code, is_column_major, shape, bytes } =
+        split(file).context("its header is damaged, or is not that of a plain array")?;
+    let known = TYPES.iter().find(|(name, _)| code.trim_start_matches(['<', '>', '|', '=']) == *name);
+    let (_, dtype) = *known.with_context(|| format!("NumPy's type {code:?} is not supported"))?;
     let stored = Tensor::from_bytes(dtype, &shape, bytes).context("it is cut short or damaged")?;
-    let (is_big_endian, is_column_major) = (code.starts_with('>'), header.order() == Order::Fortran);
+    let is_big_endian = code.starts_with('>');
     if bytes.is_empty() || !(is_big_endian || is_column_major) {
         return Ok(stored);
     }

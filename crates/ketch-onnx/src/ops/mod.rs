@@ -71,6 +71,13 @@ impl Rule {
     }
 }
 
+/// Every operator that has a rule, in order of name. One outside the default domain follows its domain.
+pub fn operator_names() -> Vec<&'static str> {
+    let mut names: Vec<_> = FAMILIES.concat().into_iter().map(|(name, _)| name).collect();
+    names.sort_unstable();
+    names
+}
+
 pub(crate) fn find(operator: &Operator) -> Option<Rule> {
     static RULES: LazyLock<HashMap<&str, Rule>> = LazyLock::new(|| FAMILIES.concat().into_iter().collect());
     let Operator { domain, name, .. } = operator;

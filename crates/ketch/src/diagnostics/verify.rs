@@ -122,3 +122,44 @@ fn ending_at(graph: &Graph, outputs: &[&NodeOutput]) -> Result<Graph> {
     outputs.iter().for_each(|output| copy.add_output(&output.name, output.value));
     Ok(copy)
 }
+
+#[cfg(test)]
+mod tests {
+    use ketch_ir::Unary;
+    use ketch_onnx::testing::{Sketch, tensor};
+
+    use super::*;
+
+    #[test]
+    fn finds_the_node_that_a_target_gets_wrong() {
+        let text = "input x f32[4]; a = Exp x; b = Sin x; c = Cos a; d = Tanh b; e = Add c d; y = Atan e; output y";
+        let model = Model::from_bytes(Sketch::new(17, text).bytes()).unwrap();
+        let inputs = [tensor("f32[4] 0.1 0.5 1 2")];
+        let imported = import_for(&model, &inputs).unwrap();
+        let faults = [(Unary::Exp, "a"), (Unary::Sin, "b"), (Unary::Cos, "c"), (Unary::Tanh, "d"), (Unary::Atan, "y")];
+        for (broken, culprit) in faults {
+            let run = |graph: Graph| {
+                let text =
+                    graph.to_string().replace(&Op::Unary(broken).to_string(), &Op::Unary(Unary::Neg).to_string());
+                reference::run(&text.parse().unwrap(), &inputs).lift()
+            };
+            let departure = find_departure(&imported, &inputs, 1e-4, &run).unwrap().unwrap();
+            assert_eq!(departure.node, format!("{broken:?} {culprit:?}"));
+        }
+    }
+
+    #[test]
+    fn relative_error_knows_special_values() {
+        for (actual, expected, error) in [
+            ("f32[2] 3 5", "f32[2] 3 4", 0.2),
+            ("f32[4] nan -inf 3 5", "f32[4] nan -inf 3 4", 0.2),
+            ("f32[2] 0", "f32[2] 0", 0.0),
+            ("f32[2] nan 4", "f32[2] 3 4", f64::INFINITY),
+            ("f32[2] 3 4", "f32[2] inf 4", f64::INFINITY),
+            ("f32[2] 1", "f32[2] 0", f64::INFINITY),
+            ("f32[2] 1", "f32[1,2] 1", f64::INFINITY),
+        ] {
+            assert_eq!(relative_l2(&Tensor(tensor(actual)), &Tensor(tensor(expected))), error, "{actual}, {expected}");
+        }
+    }
+}

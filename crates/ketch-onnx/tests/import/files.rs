@@ -1,0 +1,105 @@
+//! Tensors in their many encodings, and external data.
+
+use std::fs;
+use std::path::Path;
+
+use ketch_ir::DType;
+use ketch_onnx::proto::{StringStringEntryProto, TensorProto};
+use ketch_onnx::testing::{Sketch, tensor};
+use ketch_onnx::{Extent, Model, decode_tensor, encode_tensor};
+
+use crate::{open, run};
+
+#[test]
+fn tensors_of_every_type_survive_a_round_trip() {
+    for dtype in DType::ALL {
+        for shape in ["[]", "[0,2]", "[2,3]"] {
+            let original = tensor(&format!("{dtype}{shape} 1 0 7"));
+            assert_eq!(decode_tensor(encode_tensor("t", &original)).unwrap(), original);
+        }
+    }
+}
+
+#[test]
+fn elements_may_be_in_typed_fields() {
+    let of = |data_type| TensorProto { name: "w".into(), dims: vec![2], data_type, ..TensorProto::default() };
+    for (proto, expected) in [
+        (TensorProto { float_data: vec![1.5, -2.0], ..of(1) }, "f32[2] 1.5 -2"),
+        (TensorProto { int32_data: vec![-3, 4], ..of(3) }, "i8[2] -3 4"),
+        (TensorProto { int32_data: vec![0x3c00, 0xc000], ..of(10) }, "f16[2] 1 -2"),
+        (TensorProto { uint64_data: vec![5, 4_000_000_000], ..of(12) }, "u32[2] 5 4000000000"),
+    ] {
+        let mut sketch = Sketch::new(17, "output w");
+        sketch.graph.initializer.push(proto);
+        assert_eq!(run(&open(&sketch), &[]).unwrap(), [tensor(expected)]);
+    }
+}
+
+#[test]
+fn initializers_are_no_inputs_and_minus_one_is_free() {
+    let model = open(&Sketch::new(17, "input x f32[-1,2]; input w f32[2]; const w f32[2] 1; y = Add x w; output y"));
+    let [input] = model.inputs() else { panic!("{:?}", model.inputs()) };
+    assert_eq!(input.shape, Some(vec![Extent::Free(String::new()), Extent::Fixed(2)]));
+}
+
+/// A model whose output is the bytes 4 and 5 of a file.
+fn referring_to(location: &str) -> Vec<u8> {
+    let entry = |(key, value): (&str, &str)| StringStringEntryProto { key: key.into(), value: value.into() };
+    let external_data = [("location", location), ("offset", "4"), ("length", "2")].map(entry).into();
+    let mut sketch = Sketch::new(17, "const w u8[2] 0; output w");
+    sketch.graph.initializer[0] =
+        TensorProto { external_data, data_location: 1, ..sketch.graph.initializer[0].clone() };
+    sketch.bytes()
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, String> {
+    let model = Model::open(path).map_err(|error| error.message)?;
+    Ok(run(&model, &[]).unwrap()[0].bytes().to_vec())
+}
+
+#[cfg(unix)]
+#[test]
+fn external_data_comes_only_from_the_models_folder() {
+    let root = tempfile::tempdir().unwrap();
+    let (folder, outside) = (root.path().join("model"), root.path().join("outside"));
+    fs::create_dir_all(folder.join("parts")).unwrap();
+    for file in [&outside, &folder.join("parts/weights")] {
+        fs::write(file, "abcdefg").unwrap();
+    }
+    fs::write(folder.join("short"), "abcde").unwrap();
+    std::os::unix::fs::symlink(&outside, folder.join("link")).unwrap();
+    let with = |location: &str| {
+        fs::write(folder.join("model.onnx"), referring_to(location)).unwrap();
+        read(&folder.join("model.onnx"))
+    };
+    assert_eq!(with("parts/weights").unwrap(), b"ef");
+    for (location, reason) in [
+        ("../outside", "outside the model's folder"),
+        (outside.to_str().unwrap(), "outside the model's folder"),
+        ("link", "outside the model's folder"),
+        ("absent", "No such file"),
+        ("parts", "not a plain file"),
+        ("short", "has only 5"),
+    ] {
+        let message = with(location).unwrap_err();
+        assert!(
+            message.contains(reason) && message.contains(location) && message.contains("tensor \"w\""),
+            "{message}"
+        );
+    }
+    let message = Model::from_bytes(referring_to("parts/weights")).err().unwrap().message;
+    assert!(message.contains("cannot refer to"), "{message}");
+}
+
+#[cfg(unix)]
+#[test]
+fn the_hub_caches_links_work() {
+    let cache = tempfile::tempdir().unwrap();
+    let (blobs, snapshot) = (cache.path().join("blobs"), cache.path().join("snapshots/main"));
+    for (blob, name, content) in [("1", "model.onnx", referring_to("weights")), ("2", "weights", b"abcdefg".to_vec())] {
+        fs::create_dir_all(&blobs).and(fs::create_dir_all(&snapshot)).unwrap();
+        fs::write(blobs.join(blob), content).unwrap();
+        std::os::unix::fs::symlink(Path::new("../../blobs").join(blob), snapshot.join(name)).unwrap();
+    }
+    assert_eq!(read(&snapshot.join("model.onnx")).unwrap(), b"ef");
+}

@@ -1,0 +1,33 @@
+//! The public API, as a user calls it.
+
+mod damage;
+mod mistakes;
+mod running;
+
+use ketch::{Model, Options, Session, Target, Tensor};
+use ketch_onnx::testing::Sketch;
+
+/// A classifier with a little of everything, shape arithmetic too.
+const CLASSIFIER: &str = "input image f32[n,2,6,6]
+    const filters f32[3,2,3,3] 0.5 -0.25 0.125 1 -1; const bias f32[3] 0.1 -0.2 0.3; const scales f32[4] 1 1 2 2
+    const weights f32[4,3] 1 -0.5 0.25 0.75 -1; const first i64[1] 0; const rest i64[1] -1
+    a = Conv image filters bias pads=[1,1,1,1]; b = Relu a; c = MaxPool b kernel_shape=[2,2] strides=[2,2]
+    d = Resize c _ scales; e = Add d a; f = GlobalAveragePool e
+    shape = Shape f; n = Gather shape first; flat = Concat n rest axis=0; g = Reshape f flat
+    h = Gemm g weights transB=1; scores = Softmax h axis=1; output scores";
+
+fn model(text: &str) -> Model {
+    Model::from_bytes(Sketch::new(17, text).bytes()).unwrap()
+}
+
+fn tensor(text: &str) -> Tensor {
+    Tensor::from_onnx(ketch_onnx::encode_tensor("", &ketch_onnx::testing::tensor(text))).unwrap()
+}
+
+fn on(target: Target) -> Options {
+    Options::default().target(target)
+}
+
+fn session(text: &str, target: Target) -> Session {
+    model(text).compile(&on(target)).unwrap().session().unwrap()
+}
