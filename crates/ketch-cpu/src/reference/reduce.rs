@@ -85,7 +85,11 @@ pub(super) fn arg_sort<N: Number>(axis: usize, descending: bool, x: &Tensor, out
 pub(super) fn softmax_lane(lane: &[f64], log: bool) -> Vec<f64> {
     let largest = lane.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let sum: f64 = lane.iter().map(|value| (value - largest).exp()).sum();
-    lane.iter().map(|value| if log { value - largest - sum.ln() } else { (value - largest).exp() / sum }).collect()
+    // Summed apart from the largest element's own 1, which would swallow much smaller terms.
+    let peak = lane.iter().position(|&value| value == largest);
+    let term = |(position, value): (usize, &f64)| (value - largest).exp() - f64::from(Some(position) == peak);
+    let log_sum = if log { lane.iter().enumerate().map(term).sum::<f64>().ln_1p() } else { 0.0 };
+    lane.iter().map(|value| if log { value - largest - log_sum } else { (value - largest).exp() / sum }).collect()
 }
 
 pub(super) fn softmax(axis: usize, log: bool, x: &Tensor, out: &mut Tensor) -> Result<()> {
