@@ -26,8 +26,6 @@ pub(crate) struct Shared {
     pub(crate) backend: Backend,
     options: Options,
     variants: Mutex<Recent<Arc<Variant>, VARIANTS>>,
-    /// Held while compiling, so that threads with the same new shape compile it once, and hold up no others.
-    compiling: Mutex<()>,
     compiled: AtomicUsize,
     /// The variant that serves every run, if the inputs cannot differ in any way that matters.
     pub(crate) only: Option<Arc<Variant>>,
@@ -56,7 +54,6 @@ impl Engine {
             backend: Backend::open(options)?,
             options: options.clone(),
             variants: Mutex::default(),
-            compiling: Mutex::default(),
             compiled: AtomicUsize::new(0),
             only: None,
         };
@@ -105,17 +102,13 @@ impl Shared {
     /// Finds or compiles the variant for inputs that fit the signature.
     pub(crate) fn variant(&self, inputs: &[Tensor]) -> Result<Arc<Variant>> {
         let variants = || self.variants.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = || variants().get(|variant| variant.serves(inputs)).cloned();
-        if let Some(variant) = known() {
-            return Ok(variant);
+        let serves = |variant: &Arc<Variant>| variant.serves(inputs);
+        if let Some(variant) = variants().get(serves) {
+            return Ok(variant.clone());
         }
-        let _compiling = self.compiling.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(variant) = known() {
-            return Ok(variant);
-        }
+        // No lock is held meanwhile: while it waits for rayon, this thread may take up another run of this engine.
         let variant = self.compile(import_for(&self.model, inputs)?, inputs)?;
-        variants().insert(variant.clone());
-        Ok(variant)
+        variants().get_or_make(serves, || Ok(variant)).cloned()
     }
 
     fn compile(&self, imported: Imported, inputs: &[Tensor]) -> Result<Arc<Variant>> {
