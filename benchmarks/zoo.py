@@ -1,0 +1,181 @@
+"""Writes the benchmark models in ONNX's test-data layout, and prints the name of each that is ready.
+
+They are public architectures with seeded weights, so nothing is downloaded. The expected output is
+PyTorch's, in float32 on the CPU. Cases that exist are kept. Needs benchmarks/requirements.txt.
+"""
+
+import argparse
+import multiprocessing
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from yolo import Yolo
+
+
+class Field(nn.Module):
+    """Reduces a transformers model to tensors in, one tensor out."""
+
+    def __init__(self, model: nn.Module, field: str) -> None:
+        super().__init__()
+        self.model, self.field = model, field
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return getattr(self.model(*inputs), self.field)
+
+
+def torchvision_model(name: str) -> nn.Module:
+    import torchvision
+
+    model = getattr(torchvision.models, name)(weights=None)
+    # Trained residual branches are small beside their shortcut. At full scale a random
+    # network is chaotic, and float16 rounding would grow with every block.
+    for block in model.modules():
+        if isinstance(block, torchvision.models.resnet.Bottleneck):
+            nn.init.constant_(block.bn3.weight, 0.2)
+    return model
+
+
+def bert(hidden: int, layers: int) -> nn.Module:
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        hidden_size=hidden, num_hidden_layers=layers, num_attention_heads=12, intermediate_size=4 * hidden
+    )
+    return Field(BertModel(config, add_pooling_layer=False), "last_hidden_state")
+
+
+def vit() -> nn.Module:
+    import timm
+
+    return timm.create_model("vit_base_patch16_224", num_classes=0, global_pool="")
+
+
+def whisper_encoder() -> nn.Module:
+    from transformers import WhisperConfig, WhisperModel
+
+    return Field(WhisperModel(WhisperConfig()).encoder, "last_hidden_state")
+
+
+def images(batch: int, side: int) -> dict[str, Tensor]:
+    return {"images": torch.rand(batch, 3, side, side)}
+
+
+def tokens(batch: int, length: int) -> dict[str, Tensor]:
+    mask = torch.ones(batch, length, dtype=torch.int64)
+    mask[:, -length // 8 :] = 0
+    return {"input_ids": torch.randint(1, 30000, (batch, length)), "attention_mask": mask}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Callable[[], nn.Module]
+    inputs: Callable[[], dict[str, Tensor]]
+
+
+CASES = {
+    "yolo-n-320": Case(lambda: Yolo(16, 320), lambda: images(1, 320)),
+    "yolo-s-640": Case(lambda: Yolo(32, 640), lambda: images(1, 640)),
+    "resnet50-b1": Case(lambda: torchvision_model("resnet50"), lambda: images(1, 224)),
+    "efficientnet-b0-b1": Case(lambda: torchvision_model("efficientnet_b0"), lambda: images(1, 224)),
+    "minilm-b1": Case(lambda: bert(384, 6), lambda: tokens(1, 128)),
+    "bert-base-b1": Case(lambda: bert(768, 12), lambda: tokens(1, 128)),
+    "vit-b16-b1": Case(vit, lambda: images(1, 224)),
+    "whisper-tiny-encoder": Case(whisper_encoder, lambda: {"features": torch.randn(1, 80, 3000)}),
+    "resnet50-b32": Case(lambda: torchvision_model("resnet50"), lambda: images(32, 224)),
+    "bert-base-b32": Case(lambda: bert(768, 12), lambda: tokens(32, 128)),
+}
+
+
+def settle_batch_norms(model: nn.Module, shape: torch.Size) -> None:
+    """Sets running statistics from one batch, which keeps activations near unit scale."""
+    norms = [m for m in model.modules() if isinstance(m, nn.BatchNorm2d)]
+    if not norms:
+        return
+    for norm in norms:
+        norm.momentum = 1.0
+        norm.train()
+        nn.init.normal_(norm.bias, 1.0, 0.2)
+    model(torch.rand(4, *shape[1:]))
+    model.eval()
+
+
+@torch.no_grad()
+def build(name: str) -> tuple[nn.Module, dict[str, Tensor]]:
+    torch.manual_seed(0)
+    model, inputs = CASES[name].model().eval(), CASES[name].inputs()
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            nn.init.normal_(layer.bias, std=0.02)
+    settle_batch_norms(model, next(iter(inputs.values())).shape)
+    return model, inputs
+
+
+@torch.no_grad()
+def write_case(name: str, folder: Path) -> None:
+    model, inputs = build(name)
+    data_set = folder / "test_data_set_0"
+    data_set.mkdir(parents=True, exist_ok=True)
+    (folder / "data.json").write_text('{"relative_l2": 2e-5}')
+    for kind, tensors in (("input", inputs), ("output", {"output": model(*inputs.values())})):
+        for position, (key, value) in enumerate(tensors.items()):
+            onnx.save_tensor(onnx.numpy_helper.from_array(value.numpy(), key), data_set / f"{kind}_{position}.pb")
+    torch.onnx.export(
+        model,
+        tuple(inputs.values()),
+        str(folder / "model.onnx"),
+        input_names=list(inputs),
+        output_names=["output"],
+        opset_version=17,
+        dynamo=False,
+    )
+
+
+def export(name: str, folder: Path, threads: int) -> None:
+    """The case appears by a rename, so one that exists is whole."""
+    torch.set_num_threads(threads)
+    warnings.simplefilter("ignore")  # The tracer warns of each shape that it makes a constant.
+    partial = folder / f".{name}.partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    write_case(name, partial)
+    partial.rename(folder / name)
+
+
+def case_name(name: str) -> str:
+    if name not in CASES:
+        raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(CASES)}")
+    return name
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cases", nargs="*", type=case_name, help="default: all")
+    arguments = parser.parse_args()
+    names = list(dict.fromkeys(arguments.cases or CASES))
+    missing = [name for name in names if not (arguments.folder / name).exists()]
+    cores = os.cpu_count() or 1
+    workers = max(1, min(cores, len(missing)))
+    failed = False
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        exports = {name: pool.submit(export, name, arguments.folder, max(1, 2 * cores // workers)) for name in missing}
+        for name in names:
+            if name in exports and (error := exports[name].exception()):
+                print(f"cannot export {name}: {error!r}", file=sys.stderr)
+                failed = True
+            else:
+                print(name, flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""What scripts/test and scripts/gpu-check are made of."""
