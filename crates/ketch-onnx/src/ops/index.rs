@@ -63,10 +63,20 @@ fn scatter<'a>(c: &Call<'a>, at: Addressing<'a>) -> Result<Term<'a>> {
     let (data, updates) = (c.input(0)?, c.input(2)?);
     ensure!(updates.shape().equals(&at.shape), "the updates are {}, not {}", updates.shape(), at.shape);
     let (add, mul, max, min) = (With(Binary::Add), With(Binary::Mul), With(Binary::Max), With(Binary::Min));
-    let combine =
-        c.choice("reduction", &[("none", Replace), ("add", add), ("mul", mul), ("max", max), ("min", min)])?;
-    let operands = [vec![data, updates], at.indices].concat();
-    c.builder.push(Op::Scatter(at.sources, combine), &operands, data.dtype(), data.shape())
+    let ways = [("none", Replace), ("add", add), ("mul", mul), ("max", max), ("min", min), ("mean", add)];
+    let combine = c.choice("reduction", &ways)?;
+    let write = |data: Term<'a>, updates| {
+        let operands = [&[data, updates], &at.indices[..]].concat();
+        c.builder.push(Op::Scatter(at.sources.clone(), combine), &operands, data.dtype(), data.shape())
+    };
+    if c.text("reduction")? != Some("mean") {
+        return write(data, updates);
+    }
+    // The element already there counts as one of those averaged. Integers round down.
+    let wide = if data.dtype().is_float() { data.widened()?.dtype() } else { DType::I64 };
+    let ones = |x: Term<'a>| c.builder.scalar(wide, 1.0).broadcast(&x.shape());
+    let (sum, count) = (write(data.cast(wide)?, updates.cast(wide)?)?, write(ones(data)?, ones(updates)?)?);
+    if wide.is_float() { sum } else { sum.sub(sum.modulo(count)?)? }.div(count)?.cast(data.dtype())
 }
 
 fn scatter_nd<'a>(c: &Call<'a>) -> Result<Term<'a>> {

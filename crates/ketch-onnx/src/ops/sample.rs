@@ -1,6 +1,6 @@
 //! Sampling at positions that a tensor gives.
 
-use ketch_ir::{DType, Dim, Op, Shape, Source, Unary};
+use ketch_ir::{DType, Dim, Op, Reduce, Shape, Source, Unary};
 
 use super::Rule::{self, One};
 use super::resize::{Mode, cubic_weight};
@@ -10,7 +10,8 @@ use crate::builder::Term;
 use crate::call::Call;
 use crate::error::{ensure, unsupported};
 
-pub(super) const RULES: &[(&str, Rule)] = &[("AffineGrid", One(affine_grid)), ("GridSample", One(grid_sample))];
+pub(super) const RULES: &[(&str, Rule)] =
+    &[("AffineGrid", One(affine_grid)), ("GridSample", One(grid_sample)), ("RoiAlign", One(roi_align))];
 
 /// What lies outside the input.
 #[derive(Clone, Copy, PartialEq)]
@@ -106,4 +107,45 @@ fn affine_grid<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     }
     ensure!(batch.equals(&sizes[0]), "there are {batch} matrices for {} samples", sizes[0]);
     grid.cast(c.input(0)?.dtype())
+}
+
+/// Averages bilinear samples over each bin of each region. Samples lie along `[region, channel, bin, sample, bin, sample]`.
+fn roi_align<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (x, regions, samples) = (c.input(0)?.widened()?, c.input(1)?.widened()?, c.int_or("sampling_ratio", 0)?);
+    c.choice("mode", &[("avg", ())])?;
+    if samples <= 0 {
+        return Err(unsupported!("a sampling ratio that follows each region's size"));
+    }
+    let mappings = [("half_pixel", true), ("output_half_pixel", false)];
+    let is_centered = c.opset >= 16 && c.choice("coordinate_transformation_mode", &mappings)?;
+    let ([_, channels, height, width], [count, _]) = (x.dims()?, regions.dims()?);
+    let corners = regions.mul(c.float_or("spatial_scale", 1.0)?)?.sub(if is_centered { 0.5 } else { 0.0 })?;
+    let bins = [c.int_or("output_height", 1)?, c.int_or("output_width", 1)?];
+    let axis_taps = |axis: usize, size: &Dim| -> Result<Vec<Tap<'a>>> {
+        let corner = |column: usize| corners.element(1, column - axis)?.along(0, 6);
+        let (start, extent) = (corner(1)?, corner(3)?.sub(corner(1)?)?);
+        let bin = if is_centered { extent } else { extent.max(1.0)? }.div(bins[axis] as f64)?;
+        let steps = |count: i64, along| c.builder.iota(&count.into())?.cast(x.dtype())?.along(2 * axis + along, 6);
+        let within = steps(samples, 3)?.add(0.5)?.mul(bin)?.div(samples as f64)?;
+        let position = start.add(steps(bins[axis], 2)?.mul(bin)?)?.add(within)?;
+        let last = c.builder.size(&(size - 1), x.dtype())?;
+        let is_inside = Some(position.less(-1.0)?.or(position.greater(last.add(1.0)?)?)?.unary(Unary::Not)?);
+        let position = position.max(0.0)?.min(last)?;
+        let low = position.unary(Unary::Floor)?;
+        let tap = |at: Term<'a>, weight| Ok(Tap { index: at.min(last)?.cast(DType::I64)?, weight, is_inside });
+        [tap(low, low.add(1.0)?.sub(position)?), tap(low.add(1.0)?, position.sub(low)?)].into_iter().collect()
+    };
+    let shape: Shape =
+        [count, channels].into_iter().chain([bins[0], samples, bins[1], samples].map(Dim::fixed)).collect();
+    let gather = |indices: &[Term<'a>]| {
+        let sources = vec![Source::Index(0), Source::Axis(1), Source::Index(1), Source::Index(2)];
+        c.builder.push(
+            Op::Gather(sources),
+            &[&[x, c.input(2)?.along(0, 6)?], indices].concat(),
+            x.dtype(),
+            shape.clone(),
+        )
+    };
+    let sampled = blend(&[axis_taps(0, &height)?, axis_taps(1, &width)?], &[], &gather)?;
+    sampled.reduce(Reduce::Mean, &[3, 5])?.squeeze(5)?.squeeze(3)?.cast(c.input(0)?.dtype())
 }

@@ -82,3 +82,12 @@ fn a_small_input_may_choose_a_branch_at_each_run() {
         assert_eq!(session.run(inputs).unwrap()[0], tensor(expected));
     }
 }
+
+#[test]
+fn tuning_changes_no_result() {
+    let model = model("input x f32[16,32]; const w f32[32,16] 1 -2 3; y = MatMul x w; output y");
+    let run = |options| {
+        model.compile(&options).unwrap().session().unwrap().run([("x", tensor("f32[16,32] 1 2 -1 0 3"))]).unwrap()
+    };
+    assert_eq!(run(on(Target::Sim).precision(Precision::F16).tune(true))[0], run(on(Target::Ref))[0]);
+}
