@@ -19,15 +19,15 @@ DEVICE u64 matrix_descriptor(const char* start) {
 #define NAMES_224 NAMES_192 ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113"
 #define NAMES_256 NAMES_224 ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
 #define BLOCK(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
-#define BLOCKS(j) BLOCK(j), BLOCK(j + 1), BLOCK(j + 2), BLOCK(j + 3)
-#define SUMS_32 BLOCKS(0)
-#define SUMS_64 SUMS_32, BLOCKS(4)
-#define SUMS_96 SUMS_64, BLOCKS(8)
-#define SUMS_128 SUMS_96, BLOCKS(12)
-#define SUMS_160 SUMS_128, BLOCKS(16)
-#define SUMS_192 SUMS_160, BLOCKS(20)
-#define SUMS_224 SUMS_192, BLOCKS(24)
-#define SUMS_256 SUMS_224, BLOCKS(28)
+#define BAND_SUMS(j) BLOCK(j), BLOCK(j + 1), BLOCK(j + 2), BLOCK(j + 3)
+#define SUMS_32 BAND_SUMS(0)
+#define SUMS_64 SUMS_32, BAND_SUMS(4)
+#define SUMS_96 SUMS_64, BAND_SUMS(8)
+#define SUMS_128 SUMS_96, BAND_SUMS(12)
+#define SUMS_160 SUMS_128, BAND_SUMS(16)
+#define SUMS_192 SUMS_160, BAND_SUMS(20)
+#define SUMS_224 SUMS_192, BAND_SUMS(24)
+#define SUMS_256 SUMS_224, BAND_SUMS(28)
 #define SPELL_MULTIPLY(columns, type)                                                                    \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." #type "." #type " {" NAMES_##columns \
                  "}, %0, %1, 1, 1, 1, 0, 0;"                                                             \

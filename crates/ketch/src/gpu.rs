@@ -68,9 +68,9 @@ impl Gpu {
         let (facts, options) = (self.device.facts(), &self.options);
         let settings = settings(facts.arch, facts.multiprocessors, options);
         if !options.tune {
-            return ketch_gpu::lower(graph, &settings).lift();
+            return ketch_gpu::lower(&merged(graph)?, &settings).lift();
         }
-        let choices = ketch_gpu::lower_with_rivals(graph, &settings, RIVALS).lift()?;
+        let choices = ketch_gpu::lower_with_rivals(&merged(graph)?, &settings, RIVALS).lift()?;
         runtime::tune(&self.device, choices, &runtime_options(options), &*options.progress.0).lift()
     }
 
@@ -95,7 +95,7 @@ pub(crate) fn layout(graph: &Graph, options: &Options) -> Result<Layout> {
         (Target::Ref | Target::Cpu, _) => return Err(bad_input!("the target {} has no plan", options.target)),
         (Target::Sim, _) => Gpu::simulated(options)?.plan(graph)?,
         (_, Some(arch)) if !options.tune => {
-            ketch_gpu::lower(graph, &settings(arch, arch.typical_multiprocessors(), options)).lift()?
+            ketch_gpu::lower(&merged(graph)?, &settings(arch, arch.typical_multiprocessors(), options)).lift()?
         }
         _ => {
             let hint = "this plan needs a GPU (an untuned one for an architecture such as sm_80 does not)";
@@ -103,6 +103,11 @@ pub(crate) fn layout(graph: &Graph, options: &Options) -> Result<Layout> {
         }
     };
     Layout::new(plan, runtime_options(options).streams).lift()
+}
+
+/// On a GPU, one wide product is quicker than several narrow ones.
+fn merged(graph: &Graph) -> Result<Graph> {
+    ketch_opt::merge_siblings(graph).lift()
 }
 
 fn runtime_options(options: &Options) -> runtime::Options {

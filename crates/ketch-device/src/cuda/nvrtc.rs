@@ -118,7 +118,12 @@ impl Compiler for NvrtcCompiler {
     }
 
     fn options(&self, arch: Arch) -> Vec<String> {
-        vec![format!("--gpu-architecture={arch}"), "--std=c++17".to_owned()]
+        // Generic lambdas cannot be marked as device code.
+        vec![
+            format!("--gpu-architecture={arch}"),
+            "--std=c++17".to_owned(),
+            "--device-as-default-execution-space".to_owned(),
+        ]
     }
 
     fn compile(&self, request: &Request<'_>) -> Result<Vec<u8>> {
