@@ -50,12 +50,14 @@ impl Lanes {
                 }
                 LaneWork::Softmax { log: true } => {
                     let largest = largest(x);
-                    let log = sum(
+                    // The largest element's term is one, beside which the small ones would be rounded away.
+                    let ones = sum(x, |x| f32::from(x - largest == 0.0));
+                    let rest = sum(
                         x,
                         #[inline(always)]
-                        |x| math::exp(x - largest),
-                    )
-                    .ln() as f32;
+                        |x| if x - largest == 0.0 { 0.0 } else { math::exp(x - largest) },
+                    );
+                    let log = (ones - 1.0 + rest).ln_1p() as f32;
                     out.iter_mut().zip(x).for_each(|(out, x)| *out = x - largest - log);
                 }
                 LaneWork::Normalize { center, epsilon } => {

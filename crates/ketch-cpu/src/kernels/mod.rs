@@ -35,13 +35,19 @@ const TASK: usize = 1 << 14;
 /// Runs the body, and all that is inlined into it, with the processor's widest vectors.
 macro_rules! vectorized {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::kernels::dispatch(
             #[inline(always)]
             || $body,
         )
     };
 }
 use vectorized;
+
+/// The bound makes the body a plain `FnOnce`. Any other closure is called through a shim that may not be inlined.
+#[inline(always)]
+fn dispatch(body: impl FnOnce()) {
+    pulp::Arch::new().dispatch(body);
+}
 
 /// Lends this thread's working memory, whose contents are left over from earlier use.
 fn with_workspace<T>(count: usize, work: impl FnOnce(&mut [f32]) -> T) -> T {

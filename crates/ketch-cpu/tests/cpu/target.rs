@@ -48,6 +48,17 @@ fn long_sums() {
 }
 
 #[test]
+fn a_log_probability_near_zero_keeps_its_digits() {
+    let case = Case::from_text(
+        r#"%x = constant [0, -20] : f32[2]
+           %y = softmax %x axis=0 log=true : f32[2]
+           output "y" = %y"#,
+    );
+    let log = on_cpu(&case).unwrap()[0].to_f64().unwrap()[0];
+    assert!((log / -(-20f64).exp() - 1.0).abs() < 1e-6, "{log}");
+}
+
+#[test]
 fn threads_share_a_program() {
     let case = Case::random(3, &Recipe::of(&[Family::Conv]));
     let program = Program::compile(&case.graph).unwrap();
