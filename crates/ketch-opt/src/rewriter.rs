@@ -78,7 +78,9 @@ impl<'a> Rewriter<'a> {
                 (None, op) => self.emit(op.clone(), &inputs, node.ty.clone())?,
             };
             self.readers.resize(self.graph.len(), 0);
-            self.readers[copy.index()] += self.old_readers[value.index()];
+            // A node that turned out to be its own operand no longer reads it.
+            let others = self.readers[copy.index()].saturating_sub(inputs.contains(&copy).into());
+            self.readers[copy.index()] = others + self.old_readers[value.index()];
             self.copies.push(copy);
         }
         old.outputs().iter().for_each(|(name, value)| self.graph.add_output(name, self.copies[value.index()]));

@@ -42,6 +42,7 @@ struct Sibling {
     computed: Vec<Value>,
 }
 
+#[allow(clippy::mutable_key_type, reason = "a dimension hashes its expression, never its scope")]
 pub fn merge(graph: &Graph) -> Result<Graph> {
     let mut users = graph.users();
     // An output counts as a user of itself.
@@ -57,7 +58,7 @@ pub fn merge(graph: &Graph) -> Result<Graph> {
     Rewriter::new(graph, &[]).copy_with(|r, value| {
         if let Some((likeness, mut siblings)) = by_eldest.remove(&value) {
             // Odd widths go last, so that the other slices start where wide loads can.
-            siblings.sort_by_key(|sibling| channels(graph, sibling.product) % 8 != 0);
+            siblings.sort_by_key(|sibling| !channels(graph, sibling.product).is_multiple_of(8));
             slices.extend(join(r, graph, &likeness, &siblings)?);
         }
         Ok(slices.remove(&value))

@@ -1,0 +1,160 @@
+//! The rules that find and merge layers.
+
+use ketch_ir::{Graph, Op, Result};
+use ketch_opt::{merge_siblings, optimize};
+
+use crate::assert_becomes;
+
+#[test]
+fn only_zero_padding_joins_a_convolution() {
+    for (padding, after) in [
+        ("%x, %zero before=[0,0,1] mode=constant", "conv(x, w)"),
+        ("%x, %one before=[0,0,1] mode=constant", "conv(pad(x, c), w)"),
+        ("%x before=[0,0,1] mode=reflect", "conv(pad(x), w)"),
+    ] {
+        let before = format!(
+            r#"%x = input "x" : f32[1,2,5]
+            %w = input "w" : f32[3,2,3]
+            %zero = constant [0] : f32[]
+            %one = constant [1] : f32[]
+            %p = pad {padding} : f32[1,2,8]
+            %y = conv %p, %w size=[3] strides=[1] dilations=[1] before=[0] groups=1 : f32[1,3,6]
+            output "y" = %y"#
+        );
+        assert_becomes(optimize, &before, &[after]);
+    }
+}
+
+#[test]
+fn a_batch_norm_folds_into_weights_and_one_bias() {
+    for (product, weights) in [("conv", "f32[4,1,1]"), ("conv_transpose", "f32[2,2,1]")] {
+        let before = format!(
+            r#"%x = input "x" : f32[1,2,3]
+            %w = constant [1, 2, 3, 4] : {weights}
+            %c = constant [0.5, -2, 3, 1.5] : f32[1,4,1]
+            %k = broadcast %c : f32[1,4,3]
+            %0 = {product} %x, %w size=[1] strides=[1] dilations=[1] before=[0] groups=2 : f32[1,4,3] from "Conv"
+            %1 = mul %0, %k : f32[1,4,3] from "BatchNormalization"
+            %2 = sub %1, %k : f32[1,4,3]
+            %square = mul %k, %k : f32[1,4,3]
+            %3 = div %2, %square : f32[1,4,3]
+            %4 = mul %k, %3 : f32[1,4,3]
+            %5 = add %4, %k : f32[1,4,3]
+            output "y" = %5"#
+        );
+        let graph = assert_becomes(optimize, &before, &[&format!("add({product}(x, c), c)")]);
+        assert!(graph.to_string().contains(r#"groups=2 : f32[1,4,3] from "Conv""#), "{graph}");
+    }
+}
+
+#[test]
+fn norms_are_found() {
+    for (deviation, center) in [("sub %x, %means", true), ("reshape %x", false)] {
+        let before = format!(
+            r#"dim n = 3
+            %x = input "x" : f32[n,8]
+            %epsilon = constant [1e-5] : f32[1,1]
+            %epsilons = broadcast %epsilon : f32[n,1]
+            %mean = reduce %x kind=mean axes=[1] : f32[n,1]
+            %means = broadcast %mean : f32[n,8]
+            %d = {deviation} : f32[n,8]
+            %square = mul %d, %d : f32[n,8]
+            %variance = reduce %square kind=mean axes=[1] : f32[n,1]
+            %radicand = add %epsilons, %variance : f32[n,1]
+            %root = sqrt %radicand : f32[n,1]
+            %roots = broadcast %root : f32[n,8]
+            %y = div %d, %roots : f32[n,8]
+            output "y" = %y"#
+        );
+        let graph = assert_becomes(optimize, &before, &["normalize(x)"]);
+        assert!(graph.to_string().contains(&format!("axes=[1] center={center} epsilon=1e-5")), "{graph}");
+    }
+}
+
+/// Attention over `[1,2,3,3]`, with `scores` going from `%q` and `%t` to `%s`, and `weights` from `%p` to `%w`.
+fn attention(scores: &str, weights: &str) -> String {
+    let typed = |lines: &str| lines.split(';').map(|line| format!("{line} : f32[1,2,3,3]\n")).collect::<String>();
+    format!(
+        r#"{}
+        %m = input "m" : bool[1,2,3,3]
+        %half1 = constant [0.5] : f32[1,1,1,1]
+        %zero1 = constant [0] : f32[1,1,1,1]
+        %low1 = constant [-1e9] : f32[1,1,1,1]
+        {}{}{}
+        %number = equal %p, %p : bool[1,2,3,3]
+        %nan = not %number : bool[1,2,3,3]
+        {}{}
+        output "y" = %y"#,
+        typed(r#"%q = input "q"; %k = input "k"; %v = input "v"; %b = input "b""#),
+        typed("%half = broadcast %half1; %zero = broadcast %zero1; %low = broadcast %low1"),
+        typed(&format!("%t = transpose %k order=[0,1,3,2]; {scores}")),
+        typed("%p = softmax %s axis=3 log=false"),
+        typed(weights),
+        typed("%y = matmul %w, %v"),
+    )
+}
+
+#[test]
+fn attention_is_found_in_each_form() {
+    for (scores, after) in [
+        ("%s = matmul %q, %t", "attention(q, k, v)"),
+        ("%0 = mul %q, %half; %1 = mul %half, %t; %s = matmul %0, %1", "attention(q, k, v)"),
+        ("%0 = matmul %q, %t; %1 = div %0, %half; %s = add %b, %1", "attention(q, k, v, b)"),
+        ("%0 = matmul %q, %t; %1 = add %0, %b; %s = mul %1, %half", "attention(q, k, v, mul(b, c))"),
+        ("%0 = matmul %q, %t; %s = select %m, %low, %0", "attention(q, k, v, select(m, c, c))"),
+    ] {
+        for weights in ["%w = reshape %p", "%w = select %nan, %zero, %p"] {
+            assert_becomes(optimize, &attention(scores, weights), &[after]);
+        }
+    }
+}
+
+#[test]
+fn attention_whose_weights_are_an_output_stays() {
+    let before = attention("%s = matmul %q, %t", "%w = reshape %p") + "\n output \"p\" = %p";
+    let weights = "softmax(matmul(q, transpose(k)))";
+    assert_becomes(optimize, &before, &[&format!("matmul({weights}, v)"), weights]);
+}
+
+#[test]
+fn repeated_heads_are_read_once() {
+    let before = r#"%q = input "q" : f32[1,6,3,4]
+        %k = input "k" : f32[1,2,5,4]
+        %0 = reshape %k : f32[1,2,1,5,4]
+        %1 = broadcast %0 : f32[1,2,3,5,4]
+        %2 = reshape %1 : f32[1,6,5,4]
+        %y = attention %q, %2, %2 scale=0.5 : f32[1,6,3,4]
+        output "y" = %y"#;
+    assert_becomes(optimize, before, &["attention(q, k, k)"]);
+}
+
+fn merged(graph: &Graph) -> Result<Graph> {
+    merge_siblings(&optimize(graph)?)
+}
+
+const SIBLINGS: &str = r#"%x = input "x" : f32[1,2]
+    %u = constant [1, 2, 3, 4] : f32[2,2]
+    %v = constant [5, 6, 7, 8] : f32[2,2]
+    %bias = constant [-1, 1] : f32[1,2]
+    %0 = matmul %x, %u : f32[1,2]
+    %1 = add %0, %bias : f32[1,2]
+    %2 = matmul %x, %v : f32[1,2]
+    %a = tanh %1 : f32[1,2]
+    %b = tanh %2 : f32[1,2]
+    output "a" = %a
+"#;
+
+#[test]
+fn siblings_share_a_product_a_bias_and_an_activation() {
+    let slice = "slice(tanh(add(matmul(x, c), c)))";
+    let graph = assert_becomes(merged, &format!("{SIBLINGS} output \"b\" = %b"), &[slice, slice]);
+    assert_eq!(graph.values().filter(|&value| graph[value].op == Op::MatMul).count(), 1);
+}
+
+#[test]
+fn siblings_stay_apart_before_a_residual_or_a_concatenation() {
+    for (name, rest) in [("add", ": f32[1,2]"), ("concat", "axis=1 : f32[1,4]")] {
+        let before = format!("{SIBLINGS} %y = {name} %b, %x {rest}\n output \"y\" = %y");
+        assert_becomes(merged, &before, &["tanh(add(matmul(x, c), c))", &format!("{name}(tanh(matmul(x, c)), x)")]);
+    }
+}
