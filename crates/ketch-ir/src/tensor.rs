@@ -146,6 +146,11 @@ impl Tensor {
         &bytemuck::cast_slice(&self.words)[..self.len() * self.dtype.bytes()]
     }
 
+    /// Whether a clone shares the elements, so that changing them would copy them.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.words) > 1
+    }
+
     /// The elements' bytes, copied first if a clone shares them.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let bytes = self.len() * self.dtype.bytes();
