@@ -8,7 +8,7 @@ use ketch_ir::{DType, Graph, Node, Result, Tensor, TensorType};
 use crate::kernels::{Formula, Kernel, Output};
 use crate::lower::lower;
 use crate::memory::{Buffer, Floats, Memory};
-use crate::reference::{blame, check_inputs, evaluate};
+use crate::reference::{check_inputs, run_node};
 use crate::view::View;
 
 pub(crate) enum Work {
@@ -141,8 +141,7 @@ fn execute(step: &Step, memory: &mut Memory) -> Result<()> {
         Work::Reference(node, operands) => {
             let operands =
                 operands.iter().map(|(view, dtype)| memory.export(view, *dtype)).collect::<Result<Vec<_>>>()?;
-            let result = evaluate(&node.op, &operands.iter().collect::<Vec<_>>(), &node.ty);
-            memory.tensors[index] = Some(result.map_err(|error| blame(node, error))?);
+            memory.tensors[index] = Some(run_node(node, &operands.iter().collect::<Vec<_>>())?);
         }
     }
     Ok(())

@@ -9,6 +9,9 @@ pub enum Error {
     /// A tensor is too large to address or to allocate.
     #[error("{0}")]
     TooLarge(String),
+    /// A user's operator failed.
+    #[error("{0}")]
+    Custom(String),
 }
 
 /// The result of building a tensor or a graph.

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod build;
+mod custom;
 mod dim;
 mod dtype;
 mod error;
@@ -17,6 +18,7 @@ mod text;
 mod types;
 mod verify;
 
+pub use custom::{Custom, CustomKernel, HostFunction, guarded};
 pub use dim::{Dim, Guard, Scope};
 pub use dtype::DType;
 pub use error::{Error, Result};

@@ -4,7 +4,9 @@
 //! or converts implicitly unless its description says so. Arithmetic on 16-bit floats is done in float32, and
 //! a target need not round between primitives, except at a `Cast`.
 
-use crate::{Dim, Tensor};
+use std::sync::Arc;
+
+use crate::{Custom, Dim, Tensor};
 
 /// What a node computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -125,6 +127,17 @@ pub enum Op {
     Attention {
         /// The bits of a float32.
         scale: u32,
+    },
+
+    /// A user's operator, giving the bytes of all its outputs one after another. Only `Part` reads them. It is never
+    /// computed when compiling.
+    Custom(Arc<Custom>),
+    /// One output of a `Custom`.
+    Part {
+        /// Its position among the outputs.
+        output: usize,
+        /// Where its bytes start.
+        offset: usize,
     },
 }
 

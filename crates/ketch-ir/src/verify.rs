@@ -33,7 +33,14 @@ pub(crate) fn check_node(graph: &Graph, position: usize, node: &Node) -> Result<
         return Err(Error::TooLarge(format!("a tensor of {result} is too large to address")));
     }
     let operands: Vec<_> = node.inputs.iter().map(|&input| &graph[input].ty).collect();
-    if fits(&node.op, &operands, result) {
+    let is_valid = match (&node.op, node.inputs.as_slice()) {
+        (&Op::Part { output, offset }, &[all]) => match &graph[all].op {
+            Op::Custom(custom) => custom.outputs.get(output) == Some(result) && custom.offset(output) == offset,
+            _ => false,
+        },
+        (op, _) => fits(op, &operands, result),
+    };
+    if is_valid {
         return Ok(());
     }
     let operands: Vec<_> = operands.iter().map(ToString::to_string).collect();
@@ -134,6 +141,8 @@ fn fits(op: &Op, operands: &[&TensorType], result: &TensorType) -> bool {
                 && operands.iter().all(|x| same_rank(x))
                 && attention_fits(q, k, v, bias, result)
         }
+
+        (Op::Custom(custom), _) => custom.ty() == *result,
         _ => false,
     }
 }

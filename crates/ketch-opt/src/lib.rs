@@ -53,6 +53,6 @@ fn checked(name: &str, before: &Graph, pass: impl FnOnce(&Graph) -> Result<Graph
     };
     run().map_err(|error| match error {
         Error::Invalid(message) => Error::Invalid(format!("the pass \"{name}\" broke the graph: {message}")),
-        Error::TooLarge(_) => error,
+        Error::TooLarge(_) | Error::Custom(_) => error,
     })
 }

@@ -94,7 +94,7 @@ impl Backend {
 
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
     ketch_opt::optimize(graph).map_err(|error| match error {
-        ketch_ir::Error::Invalid(_) => ErrorKind::Internal.because(error),
+        ketch_ir::Error::Invalid(_) | ketch_ir::Error::Custom(_) => ErrorKind::Internal.because(error),
         ketch_ir::Error::TooLarge(_) => ErrorKind::OutOfMemory.because(error),
     })
 }

@@ -30,6 +30,8 @@ pub enum ErrorKind {
     Device,
     /// The device has failed, and this process cannot use it again.
     DeviceLost,
+    /// One of the caller's own operators failed.
+    CustomOperator,
     /// A fault in Ketch.
     Internal,
 }
@@ -71,6 +73,7 @@ impl Cause for ketch_ir::Error {
         match self {
             Self::Invalid(_) => ErrorKind::InvalidInput,
             Self::TooLarge(_) => ErrorKind::OutOfMemory,
+            Self::Custom(_) => ErrorKind::CustomOperator,
         }
     }
 }

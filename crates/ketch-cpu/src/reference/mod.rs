@@ -35,7 +35,7 @@ pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let operands: Vec<_> = node.inputs.iter().flat_map(|input| &tensors[input.index()]).collect();
         tensors[value.index()] = Some(match node.op {
             Op::Input(position) => inputs[position].clone(),
-            _ => evaluate(&node.op, &operands, &node.ty).map_err(|error| blame(node, error))?,
+            _ => run_node(node, &operands)?,
         });
         for input in &node.inputs {
             reads_left[input.index()] -= 1;
@@ -47,7 +47,20 @@ pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     Ok(graph.outputs().iter().flat_map(|(_, value)| tensors[value.index()].clone()).collect())
 }
 
-/// Applies one primitive. The operands and `ty` must fit it, as those of a graph's node do.
+/// Computes a node as part of a run, so also a user's operator. An error names the model's node.
+pub(crate) fn run_node(node: &Node, inputs: &[&Tensor]) -> Result<Tensor> {
+    let Op::Custom(custom) = &node.op else {
+        return evaluate(&node.op, inputs, &node.ty).map_err(|error| blame(node, error));
+    };
+    let outputs = custom.call(&node.origin, &inputs.iter().copied().cloned().collect::<Vec<_>>())?;
+    let mut all = Tensor::zeros(node.ty.dtype, &node.ty.shape.hints())?;
+    for (position, output) in outputs.iter().enumerate() {
+        all.bytes_mut()[custom.offset(position)..custom.offset(position + 1)].copy_from_slice(output.bytes());
+    }
+    Ok(all)
+}
+
+/// Applies one primitive, but never a user's operator. The operands and `ty` must fit it, as those of a node do.
 pub fn evaluate(op: &Op, inputs: &[&Tensor], ty: &TensorType) -> Result<Tensor> {
     let shape = ty.shape.hints();
     match op {
@@ -55,6 +68,10 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], ty: &TensorType) -> Result<Tensor> 
         Op::Constant(tensor) => return Ok(tensor.clone()),
         Op::Size(dim) => return Ok(Tensor::scalar(dim.hint())),
         Op::Reshape => return inputs[0].reshaped(&shape),
+        Op::Custom(custom) => return Err(Error::Invalid(format!("{custom:?} is computed only in a run"))),
+        Op::Part { offset, .. } => {
+            return Tensor::from_bytes(ty.dtype, &shape, &inputs[0].bytes()[*offset..][..ty.bytes()]);
+        }
         _ => {}
     }
     let mut result = Tensor::zeros(ty.dtype, &shape)?;
@@ -120,9 +137,10 @@ pub(crate) fn check_inputs<'a>(
 }
 
 /// Names the model's node at which an error arose.
-pub(crate) fn blame(node: &Node, error: Error) -> Error {
+fn blame(node: &Node, error: Error) -> Error {
     match error {
         _ if node.origin.0.is_empty() => error,
+        Error::Custom(_) => error,
         Error::Invalid(message) => Error::Invalid(format!("{}: {message}", node.origin)),
         Error::TooLarge(message) => Error::TooLarge(format!("{}: {message}", node.origin)),
     }

@@ -108,6 +108,7 @@ macro_rules! primitives {
             match op {
                 Op::Input(_) => ("input".to_owned(), String::new()),
                 Op::Constant(_) => ("constant".to_owned(), String::new()),
+                Op::Custom(custom) => ("custom".to_owned(), format!(" name={:?}", custom.name)),
                 Op::Unary(unary) => (unary.write(), String::new()),
                 Op::Binary(binary) => (binary.write(), String::new()),
                 Op::Compare(compare) => (compare.write(), String::new()),
@@ -128,6 +129,7 @@ macro_rules! primitives {
                     )*
                     Ok($($op)+)
                 })+
+                "custom" => Err(Error::Invalid("a custom operator's code is not in the text".to_owned())),
                 _ => Unary::from_name(name)
                     .map(Op::Unary)
                     .or(Binary::from_name(name).map(Op::Binary))
@@ -165,4 +167,5 @@ primitives! {
         size strides dilations before groups;
     "pool" [Op::Pool(kind, Window { size, strides, dilations, before })] kind size strides dilations before;
     "attention" [Op::Attention { scale }] scale;
+    "part" [Op::Part { output, offset }] output offset;
 }
