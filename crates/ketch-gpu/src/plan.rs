@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ketch_ir::{DType, Dim, Origin, Tensor, TensorType};
+use ketch_ir::{Custom, DType, Dim, Origin, Tensor, TensorType};
 
 /// Every buffer starts at a multiple of this many bytes, the caller's too.
 pub const BUFFER_ALIGNMENT: usize = 16;
@@ -88,6 +88,8 @@ pub enum BufferKind {
     Constant(Tensor),
     /// Part of the arena, live from the first step that touches it to the last.
     Scratch,
+    /// Pinned host memory of its own, which copies and host steps use and kernels do not.
+    Host,
     /// One 32-bit word, zero until a kernel reports one of [`Plan::faults`]. Steps do not list it as an access.
     Status,
 }
@@ -125,6 +127,36 @@ pub struct Cost {
 pub enum Work {
     /// One of Ketch's own kernels.
     Kernel(Launch),
+    /// Sets every byte of the one unbroken region that the step writes.
+    Fill(u8),
+    /// Copies the one unbroken region that the step reads to the one that it writes.
+    Copy,
+    /// A user's function, which the host calls once all earlier steps are done, and before any later one starts.
+    Host(HostCall),
+}
+
+impl Step {
+    /// Its launch, if it is a kernel.
+    pub fn launch(&self) -> Option<&Launch> {
+        match &self.work {
+            Work::Kernel(launch) => Some(launch),
+            _ => None,
+        }
+    }
+
+    /// Whether the host does it, not the device.
+    pub fn is_on_host(&self) -> bool {
+        matches!(self.work, Work::Host(_))
+    }
+}
+
+/// A host function. The step reads one unbroken region of host memory for each input, and writes one for each output.
+#[derive(Clone, Debug)]
+pub struct HostCall {
+    /// The operator.
+    pub custom: Arc<Custom>,
+    /// The types of its inputs.
+    pub inputs: Vec<TensorType>,
 }
 
 /// A kernel's text. Steps with equal text share one compiled kernel.

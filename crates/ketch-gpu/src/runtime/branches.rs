@@ -4,7 +4,7 @@
 //! that shortens the estimated time of the whole.
 
 use super::overlap::conflict;
-use crate::plan::{Step, Work};
+use crate::plan::Step;
 
 /// What a dependency costs between streams, over and above one within a stream, in microseconds.
 const CROSSING: f64 = 1.5;
@@ -107,8 +107,7 @@ fn time(step: &Step) -> f64 {
 
 /// How long a step keeps the whole GPU to itself.
 fn crowding(step: &Step) -> f64 {
-    let Work::Kernel(launch) = &step.work;
-    let blocks: f64 = launch.grid.iter().map(|size| size.hint() as f64).product();
+    let blocks = step.launch().map_or(FULL_GRID, |launch| launch.grid.iter().map(|size| size.hint() as f64).product());
     (time(step) - LATENCY).max(0.0) * (blocks / FULL_GRID).min(1.0)
 }
 

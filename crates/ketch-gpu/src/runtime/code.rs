@@ -7,7 +7,7 @@ use ketch_device::{Arch, Cache, Key, Request, Toolchain};
 use rayon::prelude::*;
 
 use super::Result;
-use crate::plan::{Kernel, Step, Work};
+use crate::plan::{Kernel, Step};
 
 /// Compiled kernels, each under a digest of its text, its options and its architecture.
 pub type Code = BTreeMap<Key, Arc<[u8]>>;
@@ -26,14 +26,16 @@ pub struct Compiler {
     pub cache: Cache,
 }
 
-/// The kernels of some steps, each once in order of first use, and each step's position among them.
-pub(super) fn distinct_kernels<'a>(steps: impl IntoIterator<Item = &'a Step>) -> (Vec<&'a Kernel>, Vec<usize>) {
+/// The kernels of some steps, each once in order of first use, and the position among them of each step that has one.
+pub(super) fn distinct_kernels<'a>(steps: impl IntoIterator<Item = &'a Step>) -> (Vec<&'a Kernel>, Vec<Option<usize>>) {
     let (mut kernels, mut positions) = (Vec::new(), HashMap::new());
-    let position = |Step { work: Work::Kernel(launch), .. }: &'a Step| {
-        *positions.entry(&launch.kernel).or_insert_with(|| {
+    let position = |step: &'a Step| {
+        let launch = step.launch()?;
+        let position = positions.entry(&launch.kernel).or_insert_with(|| {
             kernels.push(&launch.kernel);
             kernels.len() - 1
-        })
+        });
+        Some(*position)
     };
     let by_step = steps.into_iter().map(position).collect();
     (kernels, by_step)

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::text::kernel_names;
 use super::{Action, Code, Compiler, Layout};
-use crate::plan::{Argument, Work};
+use crate::plan::Argument;
 
 /// Writes `plan.txt`, `launches.json`, and under `kernels` each kernel's full source and, if `code` has it, its code.
 pub fn dump(folder: &Path, layout: &Layout, compiler: &Compiler, code: &Code) -> io::Result<()> {
@@ -32,7 +32,9 @@ pub fn dump(folder: &Path, layout: &Layout, compiler: &Compiler, code: &Code) ->
     let launch = |&(stream, action): &(usize, Action)| {
         let Action::Run(index) = action else { return None };
         let step = &layout.plan.steps[index];
-        let Work::Kernel(launch) = &step.work;
+        let Some(launch) = step.launch() else {
+            return Some(json!({ "step": index, "name": step.name, "stream": stream, "work": step.work.to_string() }));
+        };
         Some(json!({
             "step": index,
             "name": step.name,

@@ -24,7 +24,7 @@ pub struct Instance {
     used: Vec<bool>,
     arena: Allocation,
     ports: Allocation,
-    /// Laid out as `ports` is.
+    /// Laid out as `ports` is, with the host buffers after that.
     staging: Memory,
     /// On the host, so that checking it costs nothing.
     status: Memory,
@@ -51,19 +51,20 @@ impl Instance {
         let (device, plan, placement) = (&shared.device, &shared.layout.plan, &shared.layout.placement);
         let arena = shared.budget.allocate(device, "the arena", placement.arena_bytes)?;
         let ports = shared.budget.allocate(device, "inputs and outputs", placement.port_bytes)?;
-        let staging = device.allocate(MemoryKind::Pinned, placement.port_bytes)?;
+        let staging = device.allocate(MemoryKind::Pinned, placement.port_bytes.saturating_add(placement.host_bytes))?;
         let status = device.allocate(MemoryKind::Mapped, size_of::<u32>())?;
         let start = |kind: &BufferKind| match kind {
             BufferKind::Input | BufferKind::Output => ports.memory.address(),
             BufferKind::Constant(_) => shared.constants.memory.address(),
             BufferKind::Scratch => arena.memory.address(),
+            BufferKind::Host => staging.address() + placement.port_bytes,
             BufferKind::Status => status.address(),
         };
         let addresses: Vec<_> =
             plan.buffers.iter().zip(&placement.offsets).map(|(buffer, offset)| start(&buffer.kind) + offset).collect();
         let stream = device.stream()?;
         let instance = Self {
-            recording: Recording::capture(&program, &stream, &addresses)?,
+            recording: Recording::capture(&program, &addresses)?,
             target: Target::Own,
             stream,
             addresses,
@@ -139,10 +140,10 @@ impl Instance {
             self.retarget(Target::Own, self.addresses.clone())?;
         }
         // SAFETY: the graph touches only this instance's memory and its program's, and dropping waits for it.
-        Ok(unsafe { self.stream.replay(&self.recording.graph) }?)
+        unsafe { self.recording.replay(&self.program, &self.stream, &|| self.take_fault()) }
     }
 
-    /// Enqueues a run on the caller's stream and buffers, with no copy and no waiting.
+    /// Enqueues a run on the caller's stream and buffers, with no copy, and no waiting but for host steps.
     ///
     /// An output may share memory with an input wherever the plan has read the one before it writes the other. Runs
     /// of one instance never overlap, whatever their streams. A fault is reported by [`Self::wait`], or else by the
@@ -173,9 +174,10 @@ impl Instance {
             stream.wait(&self.lent)?;
         }
         // SAFETY: the buffers fit the plan and the caller keeps them alive. Dropping waits before it frees the rest.
-        unsafe { stream.replay(&self.recording.graph) }?;
+        let enqueued = unsafe { self.recording.replay(&self.program, stream, &|| self.take_fault()) };
         self.is_lent = true;
-        Ok(stream.record(&self.lent)?)
+        stream.record(&self.lent)?;
+        enqueued
     }
 
     fn retarget(&mut self, target: Target, addresses: Vec<usize>) -> Result<()> {

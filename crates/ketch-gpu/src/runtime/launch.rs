@@ -1,20 +1,63 @@
-//! Turns a step into a launch, once its buffers have addresses.
+//! Turns a step into work for a stream, once its buffers have addresses.
 
-use ketch_device::{Access, Function, Launch, Span};
+use ketch_device::{Access, Function, Launch, Span, Stream};
 
-use crate::plan::{Argument, BufferKind, Plan, Region, Step, Work};
+use super::program::Loaded;
+use super::{Error, Result};
+use crate::plan::{self, Argument, BufferKind, Plan, Region, Step, Work};
 
-/// A step with real addresses.
-pub(super) struct Bound<'a> {
+/// A step of the device's, with real addresses.
+pub(super) enum Bound<'a> {
+    Kernel(BoundKernel<'a>),
+    Fill { to: usize, byte: u8, bytes: usize },
+    Copy { to: usize, from: usize, bytes: usize },
+}
+
+pub(super) struct BoundKernel<'a> {
     launch: Launch<'a>,
     arguments: Vec<u64>,
     footprint: Vec<Span>,
 }
 
 impl<'a> Bound<'a> {
-    /// `addresses` has one entry for each of the plan's buffers.
-    pub fn new(plan: &Plan, step: &Step, function: &'a Function, addresses: &[usize]) -> Self {
-        let Work::Kernel(launch) = &step.work;
+    /// The step is valid, and `addresses` has one entry for each of the plan's buffers.
+    pub fn new(plan: &Plan, step: &Step, loaded: &'a Loaded, addresses: &[usize]) -> Result<Self> {
+        let start = |region: &Region| addresses[region.buffer.0].wrapping_add(region.offset);
+        Ok(match (&step.work, loaded) {
+            (Work::Kernel(launch), Loaded::Kernel(function)) => {
+                Self::Kernel(BoundKernel::new(plan, step, launch, function, addresses))
+            }
+            (&Work::Fill(byte), _) => Self::Fill { to: start(&step.writes[0]), byte, bytes: step.writes[0].run_bytes },
+            (Work::Copy, _) => {
+                Self::Copy { to: start(&step.writes[0]), from: start(&step.reads[0]), bytes: step.writes[0].run_bytes }
+            }
+            _ => return Err(Error::Plan(format!("step {:?} cannot be put on a stream", step.name))),
+        })
+    }
+
+    /// Launches a kernel in the ordinary way unless `previous` is a kernel too, as a layout would.
+    pub fn follow(&mut self, previous: &Step) {
+        if let Self::Kernel(kernel) = self {
+            kernel.launch.early &= previous.launch().is_some();
+        }
+    }
+
+    /// # Safety
+    /// The step's buffers and what was loaded for it stay valid until it has run, and nothing races with it.
+    pub unsafe fn enqueue(&self, stream: &Stream) -> ketch_device::Result<()> {
+        // SAFETY: the caller's promise, and a valid step keeps to its buffers.
+        unsafe {
+            match *self {
+                Self::Kernel(ref kernel) => stream.launch(&kernel.launch()),
+                Self::Fill { to, byte, bytes } => stream.fill(to, byte, bytes),
+                Self::Copy { to, from, bytes } => stream.copy(to, from, bytes),
+            }
+        }
+    }
+}
+
+impl<'a> BoundKernel<'a> {
+    fn new(plan: &Plan, step: &Step, launch: &plan::Launch, function: &'a Function, addresses: &[usize]) -> Self {
         let span = |access, &Region { buffer, offset, run_bytes, stride, runs }: &Region| Span {
             access,
             address: addresses[buffer.0].wrapping_add(offset),

@@ -11,12 +11,14 @@ const ALIGNMENT: usize = 256;
 /// Where each buffer lies within the memory for its kind.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
-    /// By buffer: bytes from the start of the constants, of the inputs and outputs, or of the arena.
+    /// By buffer: bytes from the start of the constants, of the inputs and outputs, of host buffers or of the arena.
     pub offsets: Vec<usize>,
     /// The size of all constants.
     pub constant_bytes: usize,
     /// The size of all inputs and outputs.
     pub port_bytes: usize,
+    /// The size of all host buffers.
+    pub host_bytes: usize,
     /// The size of the arena.
     pub arena_bytes: usize,
 }
@@ -51,6 +53,7 @@ impl Placement {
             let end = match buffer.kind {
                 BufferKind::Constant(_) => &mut placement.constant_bytes,
                 BufferKind::Input | BufferKind::Output => &mut placement.port_bytes,
+                BufferKind::Host => &mut placement.host_bytes,
                 BufferKind::Scratch | BufferKind::Status => continue,
             };
             *offset = std::mem::replace(end, end.saturating_add(padded(buffer.bytes)));

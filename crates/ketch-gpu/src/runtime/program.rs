@@ -7,7 +7,7 @@ use ketch_device::{Cache, Device, Function, Memory, MemoryKind, Waiting};
 
 use super::code::distinct_kernels;
 use super::{Code, Compiler, Error, Instance, Layout, Progress, Result};
-use crate::plan::{BufferKind, Plan, Step, Work};
+use crate::plan::{BufferKind, Plan, Step};
 
 /// How to prepare and run a plan.
 #[derive(Clone, Debug)]
@@ -44,9 +44,16 @@ pub(super) struct Shared {
     pub waiting: Waiting,
     pub code: Code,
     /// By step.
-    pub functions: Vec<Arc<Function>>,
+    pub functions: Vec<Loaded>,
     pub constants: Allocation,
     pub budget: Arc<Budget>,
+}
+
+/// What a step needs on the device, besides memory.
+#[derive(Clone)]
+pub(super) enum Loaded {
+    Kernel(Arc<Function>),
+    Nothing,
 }
 
 impl Program {
@@ -108,7 +115,7 @@ impl Program {
 
     /// The number of kernels that a run launches.
     pub fn kernels(&self) -> usize {
-        self.plan().steps.len()
+        self.plan().steps.iter().filter_map(Step::launch).count()
     }
 }
 
@@ -119,10 +126,10 @@ pub(super) fn load(
     steps: &[&Step],
     earlier: &Code,
     progress: Progress<'_>,
-) -> Result<(Code, Vec<Arc<Function>>)> {
+) -> Result<(Code, Vec<Loaded>)> {
     let (kernels, by_step) = distinct_kernels(steps.iter().copied());
     let mut shared_bytes = vec![0; kernels.len()];
-    for (Step { work: Work::Kernel(launch), .. }, &kernel) in steps.iter().zip(&by_step) {
+    for (launch, kernel) in steps.iter().zip(&by_step).filter_map(|(step, &kernel)| step.launch().zip(kernel)) {
         shared_bytes[kernel] = launch.shared_bytes.max(shared_bytes[kernel]);
     }
     let code = compiler.compile_each(&kernels, earlier, progress)?;
@@ -131,7 +138,8 @@ pub(super) fn load(
         // SAFETY: the code is filed under this toolchain's key for the kernel, by it or by a caller that is trusted.
         functions.push(Arc::new(unsafe { device.load(code, &kernel.entry, shared_bytes) }?));
     }
-    Ok((code.into_iter().collect(), by_step.into_iter().map(|kernel| functions[kernel].clone()).collect()))
+    let loaded = |kernel: Option<usize>| kernel.map_or(Loaded::Nothing, |at| Loaded::Kernel(functions[at].clone()));
+    Ok((code.into_iter().collect(), by_step.into_iter().map(loaded).collect()))
 }
 
 fn upload_constants(device: &Device, layout: &Layout, memory: &Memory) -> Result<()> {

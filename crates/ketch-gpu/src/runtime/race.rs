@@ -1,13 +1,14 @@
 //! The race analysis: proves by vector clocks that a layout computes what its plan would, one step at a time.
 //!
 //! It trusts neither the scheduler nor placement. An early launch needs no edge of its own: until a kernel has waited
-//! it reads only constants, which a valid plan never writes.
+//! it reads only constants, which a valid plan never writes. Fills, copies and host steps are steps like any other: a
+//! host step sees what its stream has done, and holds back what follows it there.
 
 use std::collections::BTreeMap;
 
 use super::overlap::{Conflict, conflict};
 use super::schedule::Timed;
-use super::{Action, Layout, Schedule};
+use super::{Action, Layout, Schedule, early};
 use crate::plan::{BufferId, BufferKind, Plan, Region};
 
 /// A way in which a layout could give a wrong result. Steps are named by their position in the plan.
@@ -29,6 +30,8 @@ pub enum Hazard {
     BeforeStart(usize),
     /// A step may still be running when the host reads the outputs.
     AfterEnd(usize),
+    /// A kernel is launched early after a step that is no kernel, which its wait would not cover.
+    Early(usize),
 }
 
 impl Hazard {
@@ -58,6 +61,7 @@ impl Hazard {
             Self::Unrecorded(event) => format!("a stream waits for event {event}, which has not been recorded"),
             Self::BeforeStart(which) => format!("{} may run before the host has written the inputs", step(which)),
             Self::AfterEnd(which) => format!("the host may read the outputs before {} is done", step(which)),
+            Self::Early(which) => format!("{} is launched early after a step that is no kernel", step(which)),
         }
     }
 }
@@ -68,7 +72,8 @@ pub fn check(layout: &Layout) -> Result<(), Hazard> {
     let steps = layout.schedule.clocks();
     check_order(&layout.plan, &steps, layout.schedule.streams)?;
     check_fixed_buffers(layout)?;
-    check_reuse(layout, &steps)
+    check_reuse(layout, &steps)?;
+    early::misplaced(&layout.plan, &layout.schedule).first().map_or(Ok(()), |&step| Err(Hazard::Early(step)))
 }
 
 /// Every step runs once, after stream 0 starts and before it ends.
@@ -123,13 +128,14 @@ fn check_order(plan: &Plan, steps: &[Timed], streams: usize) -> Result<(), Hazar
     Ok(())
 }
 
-/// Constants, inputs and outputs each have space of their own.
+/// Constants, inputs, outputs and host buffers each have space of their own.
 fn check_fixed_buffers(layout: &Layout) -> Result<(), Hazard> {
-    let (mut constants, mut ports) = (Holders::default(), Holders::default());
+    let (mut constants, mut ports, mut host) = <(Holders, Holders, Holders)>::default();
     for (id, buffer) in layout.plan.buffers.iter().enumerate() {
         let (holders, size) = match buffer.kind {
             BufferKind::Constant(_) => (&mut constants, layout.placement.constant_bytes),
             BufferKind::Input | BufferKind::Output => (&mut ports, layout.placement.port_bytes),
+            BufferKind::Host => (&mut host, layout.placement.host_bytes),
             BufferKind::Scratch | BufferKind::Status => continue,
         };
         if let Some(&other) = holders.take_over(layout, BufferId(id), size)?.first() {

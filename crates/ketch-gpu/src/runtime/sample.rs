@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use ketch_device::{Function, Waiting};
+use ketch_device::Waiting;
 use ketch_ir::{DType, Tensor};
 
 use super::launch::Bound;
-use super::{Instance, Result};
-use crate::plan::{Region, Step};
+use super::program::Loaded;
+use super::{Instance, Result, host};
+use crate::plan::{Region, Step, Work};
 
 /// A region larger than all its windows together is compared only in them. They include both its ends.
 const WINDOWS: usize = 4;
@@ -21,7 +22,7 @@ pub(super) struct Sample(Vec<Tensor>);
 
 impl Sample {
     /// Runs the step over poisoned memory. `dtypes` gives each buffer's element type.
-    pub fn of_run(instance: &Instance, step: &Step, function: &Function, dtypes: &[DType]) -> Result<Self> {
+    pub fn of_run(instance: &Instance, step: &Step, function: &Loaded, dtypes: &[DType]) -> Result<Self> {
         let windows: Vec<_> =
             step.writes.iter().flat_map(|region| windows(region).map(move |window| (region, window))).collect();
         for (region, window) in &windows {
@@ -74,13 +75,27 @@ fn parts(region: &Region, window: &Range<usize>) -> impl Iterator<Item = Range<u
 
 impl Instance {
     /// Runs one step and waits, ignoring any fault that it reports.
-    pub(super) fn run_step(&self, step: &Step, function: &Function) -> Result<()> {
-        let bound = Bound::new(self.program.plan(), step, function, &self.addresses);
+    pub(super) fn run_step(&self, step: &Step, function: &Loaded) -> Result<()> {
+        if let Work::Host(call) = &step.work {
+            self.stream.synchronize(Waiting::Spin)?;
+            // SAFETY: the step works on this instance's buffers, and nothing is in flight.
+            return unsafe { host::call(step, call, &self.addresses) };
+        }
+        let bound = Bound::new(self.program.plan(), step, function, &self.addresses)?;
         // SAFETY: the step works on this instance's buffers, and nothing else is in flight once the wait returns.
-        let launched = unsafe { self.stream.launch(&bound.launch()) };
+        let launched = unsafe { bound.enqueue(&self.stream) };
         let waited = self.stream.synchronize(Waiting::Spin);
         self.status().store(0, Ordering::Relaxed);
         Ok(launched.and(waited)?)
+    }
+
+    /// Sets all that a step writes to zero.
+    pub(super) fn clear(&self, step: &Step) -> Result<()> {
+        step.writes.iter().try_for_each(|region| {
+            let zeros = vec![0u8; region.run_bytes];
+            let clear = |run| self.transfer(self.address(region, &(run..run)), zeros.as_ptr() as usize, zeros.len());
+            (0..region.runs).map(|run| run * region.stride).try_for_each(clear)
+        })
     }
 
     fn address(&self, region: &Region, window: &Range<usize>) -> usize {

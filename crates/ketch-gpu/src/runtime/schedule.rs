@@ -42,8 +42,12 @@ impl Schedule {
             return Self::serial(plan.steps.len());
         }
         let mut schedule = Self::serial(0);
-        for (index, steps) in plan.steps.chunks(WINDOW).enumerate() {
-            schedule.append(index * WINDOW, &Branches::new(steps, streams));
+        let mut first = 0;
+        // A host step has a window to itself, since the graph is cut there.
+        let stretches = plan.steps.chunk_by(|a, b| !a.is_on_host() && !b.is_on_host());
+        for steps in stretches.flat_map(|steps| steps.chunks(WINDOW)) {
+            schedule.append(first, &Branches::new(steps, streams));
+            first += steps.len();
         }
         schedule
     }

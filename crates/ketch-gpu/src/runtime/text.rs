@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::code::distinct_kernels;
 use super::{Action, Layout, Placement, Schedule};
-use crate::plan::{Argument, BufferId, BufferKind, Kernel, Plan, Region, Step, Work};
+use crate::plan::{Argument, BufferId, BufferKind, Kernel, Launch, Plan, Region, Step, Work};
 
 impl Display for BufferId {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -30,6 +30,18 @@ impl Display for Argument {
             Self::Pointer { buffer, offset: 0 } => write!(f, "{buffer}"),
             Self::Pointer { buffer, offset } => write!(f, "{buffer}+{offset}"),
             Self::Size(size) => write!(f, "{size}"),
+        }
+    }
+}
+
+/// What kind of work it is, in a few words.
+impl Display for Work {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kernel(launch) => write!(f, "kernel {}", launch.kernel.entry),
+            Self::Fill(byte) => write!(f, "fill with {byte:#04x}"),
+            Self::Copy => f.write_str("copy"),
+            Self::Host(call) => write!(f, "call {} on the host", call.custom.name),
         }
     }
 }
@@ -69,6 +81,7 @@ fn write_plan(f: &mut Formatter<'_>, plan: &Plan, schedule: &Schedule, placement
             BufferKind::Output => "output",
             BufferKind::Constant(_) => "constant",
             BufferKind::Scratch => "scratch",
+            BufferKind::Host => "host",
             BufferKind::Status => "status",
         };
         let at = placement.map_or(String::new(), |placement| format!(" at {}", placement.offsets[id]));
@@ -91,16 +104,22 @@ fn write_plan(f: &mut Formatter<'_>, plan: &Plan, schedule: &Schedule, placement
 }
 
 fn write_step(f: &mut Formatter<'_>, index: usize, step: &Step, names: &HashMap<&Kernel, String>) -> fmt::Result {
-    let Work::Kernel(launch) = &step.work;
     writeln!(f, "step {index} {:?}, about {:.1} us", step.name, step.cost.microseconds)?;
     if !step.origins.is_empty() {
         writeln!(f, "    from {}", list(step.origins.iter().map(|origin| format!("{:?}", origin.0))))?;
     }
+    match &step.work {
+        Work::Kernel(launch) => write_launch(f, launch, names)?,
+        work => writeln!(f, "    {work}")?,
+    }
+    writeln!(f, "    reads {}; writes {}", list(&step.reads), list(&step.writes))
+}
+
+fn write_launch(f: &mut Formatter<'_>, launch: &Launch, names: &HashMap<&Kernel, String>) -> fmt::Result {
     writeln!(f, "    {}({})", names[&launch.kernel], list(&launch.arguments))?;
     write!(f, "    grid [{}], {} threads, {} shared bytes", list(&launch.grid), launch.threads, launch.shared_bytes)?;
     if launch.cluster > 1 {
         write!(f, ", clusters of {}", launch.cluster)?;
     }
-    writeln!(f, "{}", if launch.early { ", early" } else { "" })?;
-    writeln!(f, "    reads {}; writes {}", list(&step.reads), list(&step.writes))
+    writeln!(f, "{}", if launch.early { ", early" } else { "" })
 }

@@ -1,13 +1,10 @@
 //! Times steps on the device, for profiles and for tuning.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
-
-use ketch_device::Function;
+use std::time::{Duration, Instant};
 
 use super::launch::Bound;
-use super::program::load;
+use super::program::{Loaded, load};
 use super::{Instance, Result, validate};
 use crate::plan::Step;
 
@@ -22,7 +19,7 @@ impl Instance {
     /// The device time of one pass over each candidate, from a graph of `copies` passes on one stream.
     ///
     /// A candidate is any steps over this plan's buffers: some of its own, or other ways to compute them. New kernels
-    /// are compiled in parallel. Outputs are unspecified afterwards, and faults are ignored.
+    /// are compiled in parallel. Outputs are unspecified afterwards, and faults are ignored. Host steps are left out.
     pub fn time(&mut self, candidates: &[&[Step]], copies: usize) -> Result<Vec<Duration>> {
         self.reclaim()?;
         let program = &self.program;
@@ -41,6 +38,12 @@ impl Instance {
         let mut times = vec![Duration::ZERO; plan.steps.len()];
         // In the order that the arena was laid out for, so that each step sees its real operands.
         for step in self.program.layout().schedule.clocks().iter().map(|timed| timed.step) {
+            if plan.steps[step].is_on_host() {
+                let start = Instant::now();
+                self.run_step(&plan.steps[step], &functions[step])?;
+                times[step] = start.elapsed();
+                continue;
+            }
             let measure = |copies| self.measure(&plan.steps[step..=step], &functions[step..=step], copies);
             let once = measure(1)?;
             let copies = (PROFILE_SPAN.as_nanos() / once.as_nanos().max(1)).min(MOST_COPIES);
@@ -49,26 +52,27 @@ impl Instance {
         Ok(times)
     }
 
-    pub(super) fn measure(&self, steps: &[Step], functions: &[Arc<Function>], copies: usize) -> Result<Duration> {
-        let timed = self.replay_timed(steps, functions, copies.max(1));
+    pub(super) fn measure(&self, steps: &[Step], functions: &[Loaded], copies: usize) -> Result<Duration> {
+        let on_device: Vec<_> = steps.iter().zip(functions).filter(|(step, _)| !step.is_on_host()).collect();
+        let mut bound = Vec::new();
+        // The first step follows the last, from the second pass on.
+        for (&(step, loaded), (previous, _)) in on_device.iter().zip(on_device.last().into_iter().chain(&on_device)) {
+            let mut step = Bound::new(self.program.plan(), step, loaded, &self.addresses)?;
+            step.follow(previous);
+            bound.push(step);
+        }
+        let timed = self.replay_timed(&bound, copies.max(1));
         // The functions may be unloaded once this returns.
         let waited = self.stream.synchronize(self.program.0.waiting);
         self.status().store(0, Ordering::Relaxed);
         Ok(timed.and_then(|time| waited.map(|()| time))?)
     }
 
-    fn replay_timed(
-        &self,
-        steps: &[Step],
-        functions: &[Arc<Function>],
-        copies: usize,
-    ) -> ketch_device::Result<Duration> {
-        let (device, plan, stream) = (self.program.device(), self.program.plan(), &self.stream);
-        let pairs = steps.iter().zip(functions);
-        let bound: Vec<_> = pairs.map(|(step, function)| Bound::new(plan, step, function, &self.addresses)).collect();
-        let passes = || (0..copies).flat_map(|_| &bound);
+    fn replay_timed(&self, bound: &[Bound<'_>], copies: usize) -> ketch_device::Result<Duration> {
+        let (device, stream) = (self.program.device(), &self.stream);
+        let passes = || (0..copies).flat_map(|_| bound);
         // SAFETY: the steps were checked against this instance's buffers, and run one after another.
-        let graph = stream.capture(&mut || passes().try_for_each(|step| unsafe { stream.launch(&step.launch()) }))?;
+        let graph = stream.capture(&mut || passes().try_for_each(|step| unsafe { step.enqueue(stream) }))?;
         let marks = (0..=ROUNDS).map(|_| device.timed_event()).collect::<ketch_device::Result<Vec<_>>>()?;
         // Back to back, so that from the second on the device does not wait for the host.
         let replay = |rounds: usize| -> ketch_device::Result<Duration> {

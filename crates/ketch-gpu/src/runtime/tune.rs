@@ -4,16 +4,15 @@
 //! are always cached and its neighbours are itself, so the best few are then timed again inside the whole plan.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use ketch_device::{Device, Function, Key};
+use ketch_device::{Device, Key};
 use ketch_ir::Tensor;
 
-use super::program::load;
+use super::program::{Loaded, load};
 use super::sample::Sample;
 use super::{Error, Instance, Options, Program, Progress, Result};
-use crate::plan::{Choices, Plan, Port, Step, Work};
+use crate::plan::{Choices, Plan, Port, Step};
 
 /// Rivals of each kind of step that are timed inside the plan.
 const FINALISTS: usize = 8;
@@ -42,10 +41,17 @@ fn key(device: &Device, choices: &Choices) -> Result<Key> {
     let mut parts =
         vec![format!("tuning {} {} {}", facts.name, facts.multiprocessors, facts.toolchain.version()?).into_bytes()];
     for step in (0..choices.rivals.len()).flat_map(|step| choices.candidates(step)) {
-        let Work::Kernel(launch) = &step.work;
-        parts.push(Key::of(&[launch.kernel.source.as_bytes(), format!("{:?}", launch.grid).as_bytes()]).0.to_vec());
+        parts.push(identity(step).0.to_vec());
     }
     Ok(Key::of(&parts.iter().map(Vec::as_slice).collect::<Vec<_>>()))
+}
+
+/// Equal for steps that differ only in their buffers.
+fn identity(step: &Step) -> Key {
+    match step.launch() {
+        Some(launch) => Key::of(&[launch.kernel.source.as_bytes(), format!("{:?}", launch.grid).as_bytes()]),
+        None => Key::of(&[step.work.to_string().as_bytes()]),
+    }
 }
 
 struct Tuner<'a> {
@@ -56,17 +62,14 @@ struct Tuner<'a> {
     /// By step.
     kind_of: Vec<usize>,
     /// By kind and candidate.
-    functions: Vec<Vec<Arc<Function>>>,
+    functions: Vec<Vec<Loaded>>,
 }
 
 impl<'a> Tuner<'a> {
     fn new(device: &Device, choices: &'a Choices, options: &Options, progress: Progress<'_>) -> Result<Self> {
         let (mut kinds, mut known) = (Vec::<Vec<usize>>::new(), HashMap::new());
         let kind = |step: usize| {
-            let launches: Vec<_> = choices
-                .candidates(step)
-                .map(|Step { work: Work::Kernel(launch), .. }| (&launch.kernel, &launch.grid))
-                .collect();
+            let launches: Vec<_> = choices.candidates(step).map(|step| identity(step).0).collect();
             let kind = *known.entry(launches).or_insert(kinds.len());
             kinds.resize(kinds.len().max(kind + 1), Vec::new());
             kinds[kind].push(step);
@@ -93,7 +96,13 @@ impl<'a> Tuner<'a> {
             if self.kinds[kind][0] == step {
                 rankings[kind] = self.ranked(step)?;
             }
-            self.instance.run_step(&self.choices.plan.steps[step], &self.functions[kind][0])?;
+            let step = &self.choices.plan.steps[step];
+            // A user's function is not to see made-up inputs, so zeros stand in for its outputs.
+            if step.is_on_host() {
+                self.instance.clear(step)?;
+            } else {
+                self.instance.run_step(step, &self.functions[kind][0])?;
+            }
         }
         let mut picks: Vec<_> = rankings.iter().map(|ranking| ranking[0]).collect();
         let copies = copies_for(self.time_plan(&picks, 1)?, PLAN_SPAN);

@@ -1,8 +1,10 @@
 //! Checks that a plan names only what it has, so that later passes can index it freely.
 
+use ketch_ir::TensorType;
+
 use super::overlap::end;
 use super::{Error, Result};
-use crate::plan::{Argument, BufferKind, Plan, Step, Work};
+use crate::plan::{Argument, BufferKind, Plan, Region, Step, Work};
 
 pub fn plan(plan: &Plan) -> Result<()> {
     for buffer in &plan.buffers {
@@ -37,11 +39,27 @@ pub fn step(plan: &Plan, step: &Step) -> Result<()> {
             return wrong(format!("writes {:?}, which may only be read", buffer.name));
         }
     }
-    let Work::Kernel(launch) = &step.work;
-    for argument in &launch.arguments {
-        if matches!(argument, Argument::Pointer { buffer, .. } if buffer.0 >= plan.buffers.len()) {
-            return wrong(format!("takes {argument}, which is no buffer"));
+    let is_on_host = |region: &Region| matches!(plan.buffers[region.buffer.0].kind, BufferKind::Host);
+    let hold = |regions: &[Region], types: &[TensorType]| {
+        let holds = |(region, ty): (&Region, &TensorType)| {
+            region.runs == 1 && region.run_bytes == ty.bytes() && is_on_host(region)
+        };
+        regions.len() == types.len() && regions.iter().zip(types).all(holds)
+    };
+    let fits = match (&step.work, step.reads.as_slice(), step.writes.as_slice()) {
+        (Work::Kernel(launch), reads, writes) => {
+            for argument in &launch.arguments {
+                if matches!(argument, Argument::Pointer { buffer, .. } if buffer.0 >= plan.buffers.len()) {
+                    return wrong(format!("takes {argument}, which is no buffer"));
+                }
+            }
+            !reads.iter().chain(writes).any(is_on_host)
         }
-    }
-    Ok(())
+        (Work::Fill(_), reads, writes) => matches!((reads, writes), ([], [to]) if to.runs == 1 && !is_on_host(to)),
+        (Work::Copy, reads, writes) => {
+            matches!((reads, writes), ([from], [to]) if from.runs == 1 && to.runs == 1 && from.run_bytes == to.run_bytes)
+        }
+        (Work::Host(call), reads, writes) => hold(reads, &call.inputs) && hold(writes, &call.custom.outputs),
+    };
+    if fits { Ok(()) } else { wrong(format!("has regions that do not suit its work: {}", step.work)) }
 }

@@ -130,7 +130,7 @@ fn tuning_keeps_the_results(device: &Device) {
 fn tuning_refuses_a_rival_that_is_wrong() {
     let (device, case) = (Device::sim(Default::default()), layer(LAYERS[4]));
     let mut choices = choices(&device, &case, Precision::F16, 1);
-    let ketch_gpu::plan::Work::Kernel(launch) = &mut choices.rivals[0][0].work;
+    let ketch_gpu::plan::Work::Kernel(launch) = &mut choices.rivals[0][0].work else { panic!("not a kernel") };
     launch.grid[0] = &launch.grid[0] - 1;
     let error = runtime::tune(&device, choices, &Options::default(), &|_, _| ()).unwrap_err();
     assert!(error.to_string().contains("give different results"), "{error}");

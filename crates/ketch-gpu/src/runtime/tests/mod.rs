@@ -2,6 +2,7 @@
 
 mod binding;
 mod code;
+mod host;
 mod plans;
 mod races;
 mod running;

@@ -25,7 +25,7 @@ fn branches_that_share_only_a_strided_output_run_side_by_side() {
 fn work_that_would_not_gain_stays_in_order_on_one_stream() {
     let mut crowded = fan(2, 1, 50.0);
     for step in &mut crowded.steps {
-        let Work::Kernel(launch) = &mut step.work;
+        let Work::Kernel(launch) = &mut step.work else { continue };
         launch.grid[0] = 10_000usize.into();
     }
     for plan in [chain(1500), fan(2, 1, 1.5), crowded] {
