@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::command::Command;
-use crate::{Device, Facts, Launch, MemoryKind, MemoryUse, Result, Waiting};
+use crate::{Algorithm, Device, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Waiting};
 
 /// A backend's name for a resource. For memory, it is the address.
 pub(crate) type Handle = usize;
@@ -58,6 +58,11 @@ pub(crate) trait Backend: Send + Sync {
     fn last_captured(&self, stream: Handle) -> Result<Handle>;
 
     fn end_capture(&self, stream: Handle) -> Result<Handle>;
+
+    fn library_version(&self, library: Library) -> Result<String>;
+
+    /// What the library proposes for a supported routine, the most promising first. It may yet refuse to run some.
+    fn algorithms(&self, routine: &Routine) -> Result<Vec<Algorithm>>;
 
     /// Replaces a captured launch in later replays.
     fn update(&self, graph: Handle, node: Handle, launch: &Launch<'_>) -> Result<()>;

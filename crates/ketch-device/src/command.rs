@@ -2,13 +2,14 @@
 
 use crate::backend::Handle;
 use crate::error::ensure;
-use crate::{Arch, Function, Result};
+use crate::{Arch, Call, Function, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Command<'a> {
     Copy { to: usize, from: usize, bytes: usize },
     Fill { to: usize, byte: u8, bytes: usize },
     Launch(&'a Launch<'a>),
+    Call(&'a Call<'a>),
     Record(Handle),
     Wait(Handle),
     Replay(Handle),

@@ -12,9 +12,11 @@ mod device;
 mod error;
 mod library;
 mod memory;
+mod routine;
 mod sim;
 mod stream;
 mod toolchain;
+mod vendor;
 
 pub use arch::{Arch, UnknownArch};
 pub use cache::{Cache, Key};
@@ -22,9 +24,11 @@ pub use command::{Access, Launch, Span};
 pub use device::{Device, Facts, Function, MemoryUse};
 pub use error::{Error, Result};
 pub use memory::{Memory, MemoryKind};
+pub use routine::{Epilogue, Library, OPERAND_ALIGNMENT, Operands, Operation, Routine, Sliding, Strided};
 pub use sim::Simulation;
 pub use stream::{Event, Graph, Node, Stream, Waiting};
 pub use toolchain::{Request, Toolchain};
+pub use vendor::{Algorithm, Call};
 
 /// Runs each function, which takes a device, as one test on the simulator and one on a GPU.
 #[macro_export]

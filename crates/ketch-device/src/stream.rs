@@ -60,7 +60,7 @@ impl Stream {
         self.0.handle
     }
 
-    fn device(&self) -> &Device {
+    pub(crate) fn device(&self) -> &Device {
         &self.0.device
     }
 

@@ -120,6 +120,7 @@ function_table! {
             stream: usize, status: *mut c_int, id: *mut u64, graph: *mut usize, nodes: *mut *const usize,
             edges: *mut *const c_void, count: *mut usize
         );
+        fn cuStreamIsCapturing(stream: usize, status: *mut c_int);
         fn cuStreamEndCapture(stream: usize, graph: *mut usize);
         fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, flags: u64);
         fn cuGraphExecKernelNodeSetParams_v2(executable: usize, node: usize, parameters: *const KernelNodeParams);

@@ -3,6 +3,7 @@
 mod driver;
 mod nvrtc;
 mod search;
+mod vendor;
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_int, c_uint, c_void};
@@ -12,11 +13,14 @@ use std::time::Duration;
 
 use driver::*;
 pub(crate) use nvrtc::NvrtcCompiler;
+pub(crate) use vendor::describe as describe_library;
 
 use crate::backend::{Backend, Handle, Resource};
 use crate::command::Command;
 use crate::error::ensure;
-use crate::{Arch, Error, Facts, Launch, MemoryKind, MemoryUse, Result, Toolchain, Waiting};
+use crate::{
+    Algorithm, Arch, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
+};
 
 pub(crate) fn count() -> Result<usize> {
     let driver = Driver::get()?;
@@ -34,6 +38,7 @@ pub(crate) struct Cuda {
     facts: Facts,
     /// The graph behind each executable one, which must live for as long as its nodes may be updated.
     graphs: Mutex<HashMap<Handle, usize>>,
+    libraries: vendor::Handles,
 }
 
 /// Gives the thread back the context that it had, if that was another.
@@ -79,7 +84,7 @@ impl Cuda {
             multiprocessors: attribute(DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             toolchain: Toolchain::Nvrtc,
         };
-        Ok(Self { driver, ordinal, context, facts, graphs: Mutex::default() })
+        Ok(Self { driver, ordinal, context, facts, graphs: Mutex::default(), libraries: vendor::Handles::default() })
     }
 
     /// Makes this device's context current on the calling thread.
@@ -258,6 +263,11 @@ impl Backend for Cuda {
                 Command::Copy { to, from, bytes } => call!(driver, cuMemcpyAsync(to, from, bytes, stream)),
                 Command::Fill { to, byte, bytes } => call!(driver, cuMemsetD8Async(to, byte, bytes, stream)),
                 Command::Launch(launch) => self.launch(stream, launch),
+                Command::Call(call) => {
+                    let mut capturing = 0;
+                    call!(driver, cuStreamIsCapturing(stream, &mut capturing))?;
+                    self.libraries.call(stream, capturing != 0, call)
+                }
                 Command::Record(event) => call!(driver, cuEventRecord(event, stream)),
                 Command::Wait(event) => call!(driver, cuStreamWaitEvent(stream, event, 0)),
                 Command::Replay(graph) => call!(driver, cuGraphLaunch(graph, stream)),
@@ -313,6 +323,7 @@ impl Backend for Cuda {
     }
 
     fn end_capture(&self, stream: Handle) -> Result<Handle> {
+        let _turn = vendor::take_kept_turn();
         let _context = self.enter()?;
         let (driver, mut graph, mut executable) = (self.driver, 0, 0);
         // SAFETY: each call writes one handle, and the graph is destroyed only if nothing came of it.
@@ -323,6 +334,15 @@ impl Backend for Cuda {
         }
         self.graphs().insert(executable, graph);
         Ok(executable)
+    }
+
+    fn library_version(&self, library: Library) -> Result<String> {
+        vendor::describe(library).1
+    }
+
+    fn algorithms(&self, routine: &Routine) -> Result<Vec<Algorithm>> {
+        let _context = self.enter()?;
+        self.libraries.algorithms(routine)
     }
 
     fn update(&self, graph: Handle, node: Handle, launch: &Launch<'_>) -> Result<()> {

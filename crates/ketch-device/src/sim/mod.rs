@@ -6,6 +6,7 @@ mod cluster;
 mod compiler;
 mod grid;
 mod heap;
+mod library;
 mod queues;
 mod thread;
 mod warp;
@@ -25,7 +26,9 @@ use queues::{Operation, Queues, Recording};
 use crate::backend::{Backend, Handle, Resource};
 use crate::command::Command;
 use crate::error::ensure;
-use crate::{Arch, Error, Facts, Launch, MemoryKind, MemoryUse, Result, Toolchain, Waiting};
+use crate::{
+    Algorithm, Arch, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
+};
 
 /// What memory holds before it is written: NaN in every floating-point type.
 const POISON: u8 = 0xff;
@@ -169,6 +172,7 @@ impl Backend for Sim {
             Command::Copy { to, from, bytes } => Operation::Copy { to, from, bytes },
             Command::Fill { to, byte, bytes } => Operation::Fill { to, byte, bytes },
             Command::Launch(launch) => state.launch(launch)?,
+            Command::Call(call) => Operation::Call(Arc::new(library::OwnedCall::new(call))),
             Command::Record(event) => Operation::Record(event),
             Command::Wait(event) => Operation::Wait(event),
             Command::Replay(graph) => {
@@ -211,6 +215,14 @@ impl Backend for Sim {
         let handle = state.new_handle();
         state.graphs.insert(handle, recording);
         Ok(handle)
+    }
+
+    fn library_version(&self, _library: Library) -> Result<String> {
+        Ok(library::NAME.to_owned())
+    }
+
+    fn algorithms(&self, routine: &Routine) -> Result<Vec<Algorithm>> {
+        Ok(library::algorithms(routine))
     }
 
     fn update(&self, graph: Handle, node: Handle, launch: &Launch<'_>) -> Result<()> {

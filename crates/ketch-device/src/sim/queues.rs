@@ -9,6 +9,7 @@ use fastrand::Rng;
 
 use super::grid::Grid;
 use super::heap::Heap;
+use super::library::OwnedCall;
 use crate::backend::Handle;
 use crate::{Error, Result};
 
@@ -18,6 +19,7 @@ pub enum Operation {
     Copy { to: usize, from: usize, bytes: usize },
     Fill { to: usize, byte: u8, bytes: usize },
     Launch(Arc<Grid>),
+    Call(Arc<OwnedCall>),
     Record(Handle),
     Wait(Handle),
     Replay(Recording),
@@ -157,6 +159,7 @@ fn perform(work: &Operation, heap: &Heap, random: &mut Rng) -> Result<()> {
             // SAFETY: just checked, and the device runs one operation at a time.
             unsafe { grid.run(random) }?;
         }
+        Operation::Call(ref call) => call.run(heap)?,
         Operation::Replay(ref recording) => {
             let mut queues = Queues::default();
             recording.iter().for_each(|(stream, operation)| queues.push(*stream, operation.clone()));
