@@ -4,7 +4,7 @@ KERNEL(THREADS, 1) void elementwise(const Arguments args) {
     release_next_kernel();
     const Offset vector = (Offset)block_x() * THREADS + thread_index();
     Stores stores;
-    if (vector < VECTORS) stores.locate(args, vector);
+    stores.locate(args, vector < VECTORS ? vector : 0);
     wait_for_previous_kernel();
     if (vector >= VECTORS) return;
     stores.fetch(args);

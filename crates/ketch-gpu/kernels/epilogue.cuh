@@ -7,8 +7,8 @@ constexpr u32 WORKERS = WARPS_DOWN * WARPS_ACROSS * WARPS_DEEP * LANES, PARTS = 
 constexpr u32 OWN_ROWS = (TILE_ROWS + SPLIT - 1) / SPLIT, PARTIAL_PITCH = TILE_COLUMNS + 4;
 constexpr u32 ROW_VECTORS = TILE_COLUMNS / WIDTH, RUN_VECTORS = 8 / WIDTH;
 constexpr u32 SLOTS = PARTS == 1 ? Sums::RUNS * RUN_VECTORS : (OWN_ROWS * ROW_VECTORS + WORKERS - 1) / WORKERS;
-// Vectors whose operands are loaded together. The first batch's loads overlap the multiplication.
-constexpr u32 BATCH = SLOTS < 4 ? SLOTS : 4;
+// The operands of BATCH vectors are loaded together, one batch ahead. The first loads overlap the multiplication.
+constexpr u32 BATCHES = (SLOTS + BATCH - 1) / BATCH;
 
 // A block's position in the product.
 struct Tile {
@@ -29,40 +29,41 @@ struct Tile {
 DEVICE u32 cluster_rank() { return SPLIT > 1 ? block_z() : 0; }
 
 struct Epilogue {
-    Result results[BATCH];
-    bool real[BATCH];
+    Result results[2][BATCH];
+    bool real[2][BATCH];
 
-    DEVICE void locate(const Arguments& args, const Tile& tile, const Sums& sums, u32 first = 0) {
-        UNROLL for (u32 i = 0; i < BATCH; i++) {
-            const u32 slot = first + i, vector = slot * WORKERS + thread_index();
+    DEVICE void locate(const Arguments& args, const Tile& tile, const Sums& sums, u32 batch = 0) {
+        EACH(BATCH) {
+            const u32 slot = batch * BATCH + e, vector = slot * WORKERS + thread_index();
+            if (slot >= SLOTS) break;
             const u32 row = PARTS == 1 ? sums.row(slot / RUN_VECTORS) : cluster_rank() * OWN_ROWS + vector / ROW_VECTORS;
             const u32 column = PARTS == 1 ? sums.column(slot / RUN_VECTORS) + slot % RUN_VECTORS * WIDTH : vector % ROW_VECTORS * WIDTH;
-            const bool owned = PARTS == 1 ? slot < SLOTS : vector < OWN_ROWS * ROW_VECTORS && row < TILE_ROWS;
-            real[i] = owned && tile.has_row(args, row) && tile.has_column(args, column);
-            if (real[i]) results[i].locate(args, tile.batch, tile.first_row + row, (tile.first_column + column) / WIDTH);
+            const bool has_row = (PARTS == 1 || row < TILE_ROWS) & tile.has_row(args, row), has_column = tile.has_column(args, column);
+            real[batch % 2][e] = has_row & has_column & (PARTS == 1 || vector < OWN_ROWS * ROW_VECTORS);
+            // Past the edges it loads for the tile's corner. With no branch, equal loads of a bias are made once.
+            results[batch % 2][e].locate(args, tile.batch, tile.first_row + (has_row ? row : 0),
+                                         (tile.first_column + (has_column ? column : 0)) / WIDTH);
         }
     }
 
-    DEVICE void fetch(const Arguments& args) {
-        EACH(BATCH) if (real[e]) results[e].fetch(args);
+    DEVICE void fetch(const Arguments& args, u32 batch = 0) {
+        EACH(BATCH) if (batch * BATCH + e < SLOTS) results[batch % 2][e].fetch(args);
     }
 
     // Follows `locate` and `fetch`. With a split, every block of the cluster must be known to be running.
     DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) {
         float* partial = (float*)(shared_memory() + PARTIAL_OFFSET);
         if (PARTS > 1) exchange(args, tile, sums, partial);
-        UNROLL for (u32 first = 0; first < SLOTS; first += BATCH) {
-            if (first > 0) {
-                locate(args, tile, sums, first);
-                fetch(args);
-            }
+        UNROLL for (u32 batch = 0; batch < BATCHES; batch++) {
+            locate(args, tile, sums, batch + 1);
+            fetch(args, batch + 1);
             UNROLL for (u32 i = 0; i < BATCH; i++) {
-                const u32 slot = first + i;
-                if (slot >= SLOTS || !real[i]) continue;
+                const u32 slot = batch * BATCH + i;
+                if (slot >= SLOTS || !real[batch % 2][i]) continue;
                 float values[WIDTH] = {};
                 if (PARTS == 1) { EACH(WIDTH) values[e] = sums.element(slot / RUN_VECTORS, slot % RUN_VECTORS * WIDTH + e); }
                 else { add_parts(values, partial, slot * WORKERS + thread_index()); }
-                results[i].store(args, values);
+                results[batch % 2][i].store(args, values);
             }
         }
     }

@@ -12,10 +12,10 @@ KERNEL(THREADS, 1) void normalize(const Arguments args) {
     Terms terms;
     Result results[HELD ? HELD : 1];
     terms.locate(args, team);
-    if (HELD) team.each_item(args, [&](u32 slot, Offset item) { results[slot].locate(args, team.row, item); });
+    team.locate(args, results);
     wait_for_previous_kernel();
-    terms.fetch(args, team);
-    if (HELD) team.each_item(args, [&](u32 slot, Offset) { results[slot].fetch(args); });
+    terms.fetch(args);
+    EACH(HELD) results[e].fetch(args);
 
     // A row too long for registers is computed again in each pass.
     Number values[HELD ? HELD : 1][WIDTH];
@@ -51,6 +51,7 @@ KERNEL(THREADS, 1) void normalize(const Arguments args) {
     const auto outcome = [&](Number x, u32 r) { return (x - shift[r]) * scale[r]; };
 #endif
 
+    if (!team.active) return;
     team.each_item(args, [&](u32 slot, Offset item) {
         if (!HELD) {
             terms.evaluate(args, team, slot, item, values[slot]);

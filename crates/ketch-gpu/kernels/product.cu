@@ -1,115 +1,5 @@
 // Matrix products and convolutions on the matrix units, in the 16-bit type Half with sums in float.
-//
-// For each batch, the left operand has ROWS x DEPTH elements and the right one COLUMNS x DEPTH. Each is either copied
-// (`left_chunk`, `right_chunk` give addresses), computed (`Left`, `Right`, in vectors of DEPTH_WIDTH), or, for
-// weights, PACKED into slabs already. A cluster of SPLIT blocks shares one tile's depth. Shared memory holds STAGES
-// stages of STAGE_SLABS slabs each; if RESIDENT, that is all of a block's depth.
-
-#define SLABS ((DEPTH + SLAB_DEPTH - 1) / SLAB_DEPTH)
-#define STEPS ((SLABS + SPLIT * STAGE_SLABS - 1) / (SPLIT * STAGE_SLABS))
-#define PADDED_COLUMNS ((COLUMNS + BAND - 1) / BAND * BAND)
-
-DEVICE bool has_depth(const Arguments& args, Offset k) { return DEPTH % (SLAB_DEPTH * SPLIT * STAGE_SLABS) == 0 || k < DEPTH; }
-
-// Starts copying LINES rows of a slab. `chunk(row, k, real)` gives the address of a row's elements from 8k on.
-template <u32 LINES, class Chunk> DEVICE void copy_rows(const Arguments& args, char* to, Offset slab, Chunk chunk) {
-    const Offset k = slab * CHUNK + thread_index() % CHUNK;
-    UNROLL for (u32 first = 0; first < LINES; first += THREADS / CHUNK) {
-        const u32 row = first + thread_index() / CHUNK;
-        if (first + THREADS / CHUNK > LINES && row >= LINES) break;
-        bool real = has_depth(args, k * CHUNK);
-        const Half* from = chunk(row, k, real);
-        copy_async(to + swizzled(row, thread_index() % CHUNK), from, real);
-    }
-}
-
-// Computes LINES rows of a slab. `line(row)` gives the operand's row or column, which must exist.
-template <class Operand, u32 LINES, class Line>
-DEVICE void compute_rows(const Arguments& args, char* to, Offset batch, Offset slab, Line line) {
-    constexpr u32 VECTORS = CHUNK / DEPTH_WIDTH, TURNS = (LINES * CHUNK + THREADS - 1) / THREADS;
-    // Single elements are not neighbours along the depth, so neighbouring threads take neighbouring rows instead.
-    // With a thread for each row, all arithmetic on the depth then folds to constants.
-    const auto row = [](u32 turn) {
-        return LINES == THREADS && DEPTH_WIDTH == 1 ? thread_index()
-               : DEPTH_WIDTH == 1                   ? (turn * THREADS + thread_index()) % LINES
-                                                    : (turn * THREADS + thread_index()) / CHUNK;
-    };
-    const auto chunk = [](u32 turn) {
-        return LINES == THREADS && DEPTH_WIDTH == 1 ? turn
-               : DEPTH_WIDTH == 1                   ? (turn * THREADS + thread_index()) / LINES
-                                                    : thread_index() % CHUNK;
-    };
-    const auto exists = [](u32 turn) { return (turn + 1) * THREADS <= LINES * CHUNK || turn * THREADS + thread_index() < LINES * CHUNK; };
-    const auto depth = [&](u32 turn, u32 vector) { return slab * SLAB_DEPTH + chunk(turn) * CHUNK + vector * DEPTH_WIDTH; };
-
-    Operand operands[TURNS][VECTORS];
-    UNROLL for (u32 turn = 0; turn < TURNS; turn++) EACH(VECTORS) {
-        if (!exists(turn)) continue;
-        // Past the depth it loads the first vector again, which spares a branch.
-        operands[turn][e].locate(args, batch, line(row(turn)), has_depth(args, depth(turn, e)) ? depth(turn, e) / DEPTH_WIDTH : 0);
-        operands[turn][e].fetch(args);
-    }
-    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
-        if (!exists(turn)) continue;
-        float elements[CHUNK];
-        UNROLL for (u32 vector = 0; vector < VECTORS; vector++) {
-            float values[DEPTH_WIDTH];
-            operands[turn][vector].evaluate(args, values);
-            EACH(DEPTH_WIDTH) elements[vector * DEPTH_WIDTH + e] = has_depth(args, depth(turn, vector)) ? values[e] : 0;
-        }
-        store_pack<CHUNK>((Half*)(to + swizzled(row(turn), chunk(turn))), elements);
-    }
-}
-
-DEVICE void load_left(const Arguments& args, const Tile& tile, char* to, Offset slab) {
-#if LEFT_COPIED
-    copy_rows<TILE_ROWS>(args, to, slab, [&](u32 row, Offset k, bool& real) {
-        real = real && tile.has_row(args, row);
-        return left_chunk(args, tile.batch, tile.first_row + row, k, real);
-    });
-#else
-    compute_rows<Left, TILE_ROWS>(args, to, tile.batch, slab, [&](u32 row) { return tile.has_row(args, row) ? tile.first_row + row : 0; });
-#endif
-}
-
-#if PACKED
-DEVICE const char* packed_slab(const Arguments& args, const Tile& tile, Offset slab) {
-    return (const char*)(WEIGHTS + ((tile.batch * SLABS + slab) * PADDED_COLUMNS + tile.first_column) * SLAB_DEPTH);
-}
-#endif
-
-DEVICE void load_right(const Arguments& args, const Tile& tile, char* to, Offset slab) {
-#if PACKED
-    UNROLL for (u32 first = 0; first < RIGHT_BYTES; first += 16 * THREADS) {
-        const u32 at = first + 16 * thread_index();
-        if (first + 16 * THREADS > RIGHT_BYTES && at >= RIGHT_BYTES) break;
-        const bool has_slab = SLABS % (SPLIT * STAGE_SLABS) == 0 || slab < SLABS;
-        const bool has_row = PADDED_COLUMNS % TILE_COLUMNS == 0 || tile.first_column + at / ROW_BYTES < PADDED_COLUMNS;
-        copy_async(to + at, packed_slab(args, tile, slab) + at, has_slab && has_row);
-    }
-#elif RIGHT_COPIED
-    copy_rows<TILE_COLUMNS>(args, to, slab, [&](u32 row, Offset k, bool& real) {
-        real = real && tile.has_column(args, shuffled_column(row));
-        return right_chunk(args, tile.batch, tile.first_column + shuffled_column(row), k, real);
-    });
-#else
-    compute_rows<Right, TILE_COLUMNS>(args, to, tile.batch, slab, [&](u32 row) {
-        return tile.has_column(args, shuffled_column(row)) ? tile.first_column + shuffled_column(row) : 0;
-    });
-#endif
-}
-
-// Asks L2 for the weights that do not fit the stages. The blocks that share them each ask for a part.
-DEVICE void prefetch_weights(const Arguments& args, const Tile& tile, Offset first_slab) {
-#if PACKED && !RESIDENT
-    const Offset down = (ROWS + TILE_ROWS - 1) / TILE_ROWS, lines = (STEPS - STAGES) * STAGE_SLABS * TILE_COLUMNS;
-    if (STEPS <= STAGES) return;
-    NO_UNROLL for (Offset line = tile.first_row / TILE_ROWS * THREADS + thread_index(); line < lines; line += down * THREADS) {
-        const Offset slab = first_slab + STAGES * STAGE_SLABS + line / TILE_COLUMNS, row = line % TILE_COLUMNS;
-        if (slab < SLABS && tile.first_column + row < PADDED_COLUMNS) prefetch(packed_slab(args, tile, slab) + row * ROW_BYTES);
-    }
-#endif
-}
+// Every warp both loads and multiplies, and a block makes one tile.
 
 KERNEL(THREADS, BLOCKS) void product(const Arguments args) {
     release_next_kernel();
@@ -133,6 +23,7 @@ KERNEL(THREADS, BLOCKS) void product(const Arguments args) {
     EACH(STAGES) load(e, false, PACKED);
     epilogue.locate(args, tile, sums);
     prefetch_weights(args, tile, first_slab);
+    load_left<true>(args, tile, nullptr, first_slab);
     sums.clear();
 #if SPLIT > 1
     cluster_wait();

@@ -19,14 +19,13 @@ template <bool LARGEST, bool LAST> DEVICE Extreme more_extreme(Extreme a, Extrem
 KERNEL(THREADS, 1) void reduce(const Arguments args) {
     release_next_kernel();
     const Team team(args);
-    const bool stores = team.active && team.member == 0;
     Terms terms;
     Result result;
     terms.locate(args, team);
-    if (stores) result.locate(args, team.row);
+    result.locate(args, team.row);
     wait_for_previous_kernel();
-    terms.fetch(args, team);
-    if (stores) result.fetch(args);
+    terms.fetch(args);
+    result.fetch(args);
 
     const auto combine = [](Total a, Total b) -> Total { return COMBINE(a, b); };
     Total totals[RESULTS];
@@ -38,7 +37,7 @@ KERNEL(THREADS, 1) void reduce(const Arguments args) {
     });
     team.combine(totals, 0, combine);
 
-    if (!stores) return;
+    if (!team.active || team.member != 0) return;
     Outcome outcomes[RESULTS];
     EACH(RESULTS) outcomes[e] = FINISH(totals[e]);
     result.store(args, outcomes);

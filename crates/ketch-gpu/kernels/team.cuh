@@ -16,18 +16,25 @@ struct Team {
         number = ALONG ? thread_index() / TEAM : thread_index() % TEAMS;
         member = ALONG ? thread_index() % TEAM : thread_index() / TEAMS;
         row = (Offset)block_x() * TEAMS + number;
-        active = row < ROWS;
+        active = ROWS % TEAMS == 0 || row < ROWS;
+        // A spare team works on the first row and stores nothing, which spares branches.
+        if (!active) row = 0;
     }
 
     // Calls visit(slot, item) for each of this thread's items. The slot is its place in registers.
     template <class Visit> DEVICE void each_item(const Arguments& args, Visit visit) const {
-        if (!active) return;
 #if HELD
-        UNROLL for (u32 slot = 0; slot < HELD; slot++)
-            if (slot * TEAM + member < LENGTH) visit(slot, slot * TEAM + member);
+        EACH(HELD) if (has_slot(args, e)) visit(e, e * TEAM + member);
 #else
         _Pragma("unroll 4") for (Offset item = member; item < LENGTH; item += TEAM) visit(0, item);
 #endif
+    }
+
+    DEVICE bool has_slot(const Arguments& args, u32 slot) const { return (slot + 1) * TEAM <= LENGTH || slot * TEAM + member < LENGTH; }
+
+    // Locates what each slot holds. A spare slot gets the first item, so that all loads are issued with no branch.
+    template <class Fused> DEVICE void locate(const Arguments& args, Fused* slots) const {
+        EACH(HELD) slots[e].locate(args, row, has_slot(args, e) ? e * TEAM + member : 0);
     }
 
     // Leaves every member with the combination of all members' values. Each call in a kernel needs a `round`
@@ -57,12 +64,8 @@ struct Team {
 struct Terms {
     Term terms[HELD ? HELD : 1];
 
-    DEVICE void locate(const Arguments& args, const Team& team) {
-        if (HELD) team.each_item(args, [&](u32 slot, Offset item) { terms[slot].locate(args, team.row, item); });
-    }
-    DEVICE void fetch(const Arguments& args, const Team& team) {
-        if (HELD) team.each_item(args, [&](u32 slot, Offset) { terms[slot].fetch(args); });
-    }
+    DEVICE void locate(const Arguments& args, const Team& team) { team.locate(args, terms); }
+    DEVICE void fetch(const Arguments& args) { EACH(HELD) terms[e].fetch(args); }
     DEVICE void evaluate(const Arguments& args, const Team& team, u32 slot, Offset item, Number (&values)[WIDTH]) {
         if (!HELD) {
             terms[0].locate(args, team.row, item);

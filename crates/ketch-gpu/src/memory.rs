@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::emit::views::result_coordinates;
 use crate::emit::{Index, Location};
-use crate::fuse::layout::{axis_order, inner_axes};
+use crate::fuse::layout::{Axes, axis_order, inner_axes};
 use crate::fuse::{Fusion, precision};
 use crate::plan::{Buffer, BufferId, BufferKind, Plan, Port, Region};
 use crate::settings::Settings;
@@ -37,7 +37,7 @@ pub struct Memory<'g> {
     plan: Plan,
     /// By buffer.
     dtypes: Vec<DType>,
-    inner_axes: Vec<usize>,
+    inner_axes: Vec<Axes>,
     storage_types: Vec<DType>,
     places: HashMap<Value, Place>,
     constants: HashMap<(Value, Packing), BufferId>,
@@ -107,7 +107,12 @@ impl<'g> Memory<'g> {
 
     /// The axis along which it is quickest to walk the value.
     pub fn inner_axis(&self, value: Value) -> usize {
-        self.inner_axes[value.index()]
+        self.inner_axes[value.index()].inner
+    }
+
+    /// The axis along which it is quickest to walk the value's operands.
+    pub fn natural_axis(&self, value: Value) -> usize {
+        self.inner_axes[value.index()].natural
     }
 
     /// The type that the value has if it is stored.

@@ -62,6 +62,9 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// Has the compiler work out an address by now, so that the work is done before a wait.
+DEVICE void settle(const void* address) { asm volatile("" ::"l"(address)); }
+
 // Asks for the line that holds `global` to be brought into L2.
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

@@ -132,6 +132,7 @@ SIM_COMPARE_AND_SWAP(u64)
 
 DEVICE void release_next_kernel() {}
 SIM_CALL void wait_for_previous_kernel() { sim::calls.wait_for_previous_kernel(); }
+DEVICE void settle(const void*) {}
 DEVICE void prefetch(const void*) {}
 
 DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }

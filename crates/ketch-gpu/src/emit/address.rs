@@ -115,6 +115,6 @@ impl Source<'_, '_> {
             address += &if number + 1 < pieces.len() { format!("in{number} ? {here} : ") } else { here };
             any.push(format!("in{number}"));
         }
-        self.add(&format!("{text}    real = real && ({});\n    return {address};\n}}\n", any.join(" || ")));
+        self.add(&format!("{text}    real &= {};\n    return {address};\n}}\n", any.join(" | ")));
     }
 }

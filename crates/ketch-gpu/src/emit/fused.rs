@@ -247,10 +247,12 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
                 }
             }
         };
+        let is_computed = location.offset.is_computed() || conditions.iter().any(|within| within.0.is_computed());
+        if let Some(start) = location.offset.vector_start().filter(|_| !is_computed && !location.constant) {
+            let _ = writeln!(self.locate, "        settle({pointer} + ({}));", self.source.index(&start));
+        }
         let stage = match () {
-            () if location.offset.is_computed() || conditions.iter().any(|within| within.0.is_computed()) => {
-                &mut self.body
-            }
+            () if is_computed => &mut self.body,
             () if location.constant => &mut self.locate,
             () => &mut self.fetch,
         };

@@ -55,7 +55,12 @@ impl Index {
 
     /// The positions of a vector of `width` elements, where `name` counts whole vectors along an axis of `size`.
     pub fn vector(name: &str, size: &Dim, width: usize) -> Self {
-        Self::coordinate(name, &size.floor_div(width)) * width + Self::variable("e", Kind::Element, &width.into())
+        Self::coordinate(name, &size.floor_div(width)) * width + Self::element(width)
+    }
+
+    /// The position within a vector of `width` elements.
+    pub fn element(width: usize) -> Self {
+        Self::variable("e", Kind::Element, &width.into())
     }
 
     fn of(term: Term) -> Self {
@@ -252,7 +257,8 @@ impl Index {
             let negative = scale.as_fixed().is_some_and(|scale| scale < 0);
             let magnitude = scale * if negative { -1 } else { 1 };
             text += match (negative, text.is_empty()) {
-                (true, true) => "-",
+                // A sign in front would bind tighter than a division behind it.
+                (true, true) => "0 - ",
                 (true, false) => " - ",
                 (false, true) => "",
                 (false, false) => " + ",

@@ -101,11 +101,11 @@ impl<'a, 'g> Source<'a, 'g> {
         index.text(&mut |size| self.size(size))
     }
 
-    /// Spells the conjunction of some conditions.
+    /// Spells the conjunction of some conditions, with no branch.
     pub fn condition(&mut self, conditions: &[Within]) -> String {
         let parts: Vec<_> =
-            conditions.iter().map(|within| format!("{} < {}", self.index(&within.0), self.size(&within.1))).collect();
-        if parts.is_empty() { "true".to_owned() } else { parts.join(" && ") }
+            conditions.iter().map(|within| format!("({} < {})", self.index(&within.0), self.size(&within.1))).collect();
+        if parts.is_empty() { "true".to_owned() } else { parts.join(" & ") }
     }
 
     /// Spells a pointer to the start of a buffer.

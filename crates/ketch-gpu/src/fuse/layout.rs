@@ -2,35 +2,49 @@
 //!
 //! For images that axis is the channels. No transposes are inserted, since kernels address by coordinates.
 
+use std::collections::HashSet;
+
 use ketch_ir::{Dim, Graph, Op, Value};
 
 use super::Fusion;
 
-/// For each value, by index, the axis along which its elements are neighbours in memory.
+/// The axes along which a value's elements are neighbours in memory.
+#[derive(Clone, Copy)]
+pub struct Axes {
+    /// In the value itself.
+    pub inner: usize,
+    /// In what it is computed from.
+    pub natural: usize,
+}
+
+/// For each value, by index.
 ///
 /// A stored value follows the wish of a product or pool that reads it, and otherwise its operands.
-pub fn inner_axes(graph: &Graph, fusion: &Fusion) -> Vec<usize> {
+pub fn inner_axes(graph: &Graph, fusion: &Fusion) -> Vec<Axes> {
     let wishes = wishes(graph, fusion);
-    let mut inner: Vec<usize> = Vec::with_capacity(graph.len());
+    let outputs: HashSet<_> = graph.outputs().iter().map(|output| output.1).collect();
+    let mut axes: Vec<Axes> = Vec::with_capacity(graph.len());
     for value in graph.values() {
         let (node, shape) = (&graph[value], graph.shape(value));
         let last = shape.iter().rposition(|size| *size != 1).unwrap_or(0);
-        let is_port = graph.outputs().iter().any(|output| output.1 == value);
+        let is_port = outputs.contains(&value);
         let natural = match &node.op {
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool(..) => Some(1),
             Op::MatMul | Op::Attention { .. } | Op::Gather(_) | Op::Scatter(..) => None,
-            Op::Transpose(order) => order.iter().position(|&axis| axis == inner[node.inputs[0].index()]),
-            Op::Reshape => same_axis(graph.shape(node.inputs[0]), inner[node.inputs[0].index()], shape),
+            Op::Transpose(order) => order.iter().position(|&axis| axis == axes[node.inputs[0].index()].inner),
+            Op::Reshape => same_axis(graph.shape(node.inputs[0]), axes[node.inputs[0].index()].inner, shape),
             _ => {
                 let alike = node.inputs.iter().filter(|&&input| graph.shape(input).len() == shape.len());
-                alike.min_by_key(|&&input| is_adaptable(graph, input)).map(|input| inner[input.index()])
+                let weight = |input: Value| (is_adaptable(graph, input), -graph.shape(input).count().hint());
+                alike.min_by_key(|&&input| weight(input)).map(|input| axes[input.index()].inner)
             }
         };
         let wish = wishes[value.index()].filter(|_| fusion.stored[value.index()] && !node.inputs.is_empty());
-        let usable = |axis: &usize| !is_port && shape.get(*axis).is_some_and(|size| *size != 1);
-        inner.push(wish.filter(usable).or(natural.filter(usable)).unwrap_or(last));
+        let usable = |axis: &usize| shape.get(*axis).is_some_and(|size| *size != 1);
+        let natural = natural.filter(usable).unwrap_or(last);
+        axes.push(Axes { inner: if is_port { last } else { wish.filter(usable).unwrap_or(natural) }, natural });
     }
-    inner
+    axes
 }
 
 /// Whether the value is about as quick to read in any order.

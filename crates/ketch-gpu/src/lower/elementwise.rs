@@ -24,7 +24,20 @@ impl Lowering<'_> {
             _ => vector_width(&count, 4),
         };
         let mut at = vec![Index::from(0); shape.len()];
-        spread(&Index::vector("vector", &count, width), &order, shape, &mut at);
+        let read_axis = self.read_axis(value, staging.is_some());
+        let transposes = |&(inner, read_axis): &(usize, usize)| {
+            inner != read_axis && width >= 4 && vector_width(&shape[inner], width) == width
+        };
+        match order.last().copied().zip(read_axis).filter(transposes) {
+            // A transpose: neighbouring threads read neighbouring elements, and each writes a whole vector.
+            Some((inner, read_axis)) => {
+                let walk: Vec<_> = order.iter().copied().filter(|&axis| axis != read_axis).chain([read_axis]).collect();
+                let vectors = shape.with(inner, shape[inner].floor_div(width));
+                spread(&Index::coordinate("vector", &vectors.count()), &walk, &vectors, &mut at);
+                at[inner] = at[inner].clone() * width + Index::element(width);
+            }
+            None => spread(&Index::vector("vector", &count, width), &order, shape, &mut at),
+        }
         let target = match staging {
             Some(place) => Some(self.memory.locate_in(place, &at)),
             None => self.memory.locate(value, &at),
@@ -44,5 +57,12 @@ impl Lowering<'_> {
             Cost::default(),
         );
         Step { name: format!("{} {shape}", if staging.is_some() { "stage" } else { "elementwise" }), ..step }
+    }
+
+    /// The axis along which most of what the kernel reads is neighbours in memory, if a warp can run along it.
+    fn read_axis(&self, value: Value, is_staged: bool) -> Option<usize> {
+        let axis = if is_staged { self.memory.inner_axis(value) } else { self.memory.natural_axis(value) };
+        let is_long = self.graph.shape(value).get(axis).is_some_and(|size| size.hint() >= 16);
+        is_long.then_some(axis)
     }
 }

@@ -1,6 +1,6 @@
-//! Products on the matrix units, which run `product.cu`.
+//! Products on the matrix units, which run `product.cu` or `product_pipelined.cu`.
 
-use ketch_ir::{DType, Value};
+use ketch_ir::{DType, Op, Unary, Value};
 
 use super::contraction::{COORDINATES, Contraction, Side};
 use super::tile::{Problem, Tile, Unit};
@@ -15,6 +15,8 @@ const SLABS: &str = include_str!("../../kernels/slabs.cuh");
 const MULTIPLY_WARP: &str = include_str!("../../kernels/multiply_warp.cuh");
 const MULTIPLY_WARPGROUP: &str = include_str!("../../kernels/multiply_warpgroup.cuh");
 const EPILOGUE: &str = include_str!("../../kernels/epilogue.cuh");
+const OPERANDS: &str = include_str!("../../kernels/operands.cuh");
+const PIPELINED_KERNEL: &str = include_str!("../../kernels/product_pipelined.cu");
 const KERNEL: &str = include_str!("../../kernels/product.cu");
 
 /// Elements that one asynchronous copy moves.
@@ -65,7 +67,8 @@ impl Lowering<'_> {
                 .iter()
                 .any(|supply| matches!(supply, Supply::Computed))
                 .then(|| vector_width(&product.depth_run(), CHUNK)),
-            epilogue: group.epilogue.len(),
+            has_window: product.taps() != 1,
+            epilogue: group.epilogue.iter().map(|&member| epilogue_cost(&self.graph[member].op)).sum(),
         };
         let prepared = Prepared { product, half, staged, left, right };
         let tiles = problem.best_tiles(&self.memory.settings, self.wanted);
@@ -135,23 +138,50 @@ impl Lowering<'_> {
             ("SPLIT", tile.split),
             ("STAGES", tile.stages),
             ("STAGE_SLABS", tile.stage_slabs),
-            ("RESIDENT", tile.is_resident(problem).into()),
+            ("RESIDENT", tile.is_resident(problem, &settings).into()),
             ("PARTIAL_OFFSET", tile.partial_offset()),
-            ("BLOCKS", tile.blocks_per_multiprocessor(&settings).min(2)),
+            ("BLOCKS", tile.promised_blocks(problem, &settings)),
+            ("BATCH", tile.batch(problem, &settings)),
+            ("LOADERS", tile.loading_threads()),
             ("INSTRUCTION_COLUMNS", tile.columns / tile.warps_across),
             ("MULTIPLIES_IN_BACKGROUND", (tile.unit == Unit::Warpgroup).into()),
         ]);
         let tiles = &product.batch * product.rows.ceil_div(tile.rows) * product.columns.ceil_div(tile.columns);
+        let staying = tile.staying_blocks(problem, &settings);
+        let (entry, kernel) = if tile.loaders > 0 {
+            let (loader_registers, worker_registers) = tile.shifted_registers().unwrap_or_default();
+            source.define_sizes(&[("TILES", &tiles)]);
+            source.define_counts(&[
+                ("TILE_STRIDE", staying.unwrap_or(0)),
+                ("BARRIERS_OFFSET", tile.barriers_offset()),
+                ("LOADER_REGISTERS", loader_registers),
+                ("WORKER_REGISTERS", worker_registers),
+                ("MOST_UNROLLED", if problem.computed_width.is_some() { 4 } else { 9 }),
+            ]);
+            ("product_pipelined", PIPELINED_KERNEL)
+        } else {
+            ("product", KERNEL)
+        };
         let geometry = Geometry {
-            grid: [tiles, 1.into(), tile.split.into()],
+            grid: [staying.map_or(tiles.clone(), |blocks| tiles.lesser(blocks)), 1.into(), tile.split.into()],
             threads: tile.threads(),
             cluster: tile.split,
             shared_bytes: tile.shared_bytes(),
         };
         let multiply = if tile.unit == Unit::Warpgroup { MULTIPLY_WARPGROUP } else { MULTIPLY_WARP };
         let cost = Cost { operations: product.operations(), bytes: 0.0, microseconds };
-        let step = source.finish("product", &[SLABS, multiply, EPILOGUE, KERNEL], geometry, cost);
+        let step = source.finish(entry, &[SLABS, multiply, EPILOGUE, OPERANDS, kernel], geometry, cost);
         Step { name: format!("{} ({tile})", product.name()), ..step }
+    }
+}
+
+/// Roughly the instructions for each element.
+fn epilogue_cost(op: &Op) -> usize {
+    match op {
+        Op::Unary(Unary::Neg | Unary::Abs) => 1,
+        Op::Unary(Unary::Erf) => 14,
+        Op::Unary(_) => 8,
+        _ => usize::from(!op.is_view()),
     }
 }
 

@@ -60,7 +60,7 @@ impl Lowering<'_> {
     pub(super) fn pool(&mut self, group: &Group, pool: Pool, window: &Window) -> Vec<Step> {
         let (node, taps) = (&self.graph[group.root], Shape::of(&window.size));
         let (x, shape, dtype) = (node.inputs[0], &node.ty.shape, node.ty.dtype);
-        let rows = Rows::new(shape.count(), taps.count(), false, &shape[1]);
+        let rows = Rows::new(shape.count(), taps.count(), false, &shape[1]).of_window();
         let mut result = vec![Index::from(0); shape.len()];
         spread(&rows.reduction(), &axis_order(shape.len(), 1), shape, &mut result);
         let (position, inside) =
@@ -90,7 +90,7 @@ impl Lowering<'_> {
         let columns_are_near =
             graph.as_constant(*right).is_none() && self.memory.inner_axis(*right) + 1 == graph.shape(*right).len();
         let rows = match () {
-            () if is_grouped => Rows::new(outputs, depth.clone(), false, &(batch * columns)),
+            () if is_grouped => Rows::new(outputs, depth.clone(), false, &(batch * columns)).of_window(),
             () if columns_are_near && *columns != 1 => Rows::new(outputs, depth.clone(), false, columns),
             () => Rows::new(outputs, depth.clone(), true, &product.depth_run()),
         };

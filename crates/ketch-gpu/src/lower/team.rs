@@ -12,6 +12,8 @@ use crate::settings::Settings;
 pub const TEAM: &str = include_str!("../../kernels/team.cuh");
 /// The most items that a thread keeps in registers.
 const MOST_HELD: usize = 9;
+/// The same for a thread that has a whole window to itself, whose taps then become constants.
+const MOST_HELD_ALONE: usize = 25;
 
 /// Many reductions of equal length, and the direction in which their terms are neighbours in memory.
 #[derive(Clone, Debug)]
@@ -21,6 +23,8 @@ pub struct Rows {
     /// Whether vectors lie along a reduction, not across several.
     along: bool,
     width: usize,
+    /// Whether the terms are a window's taps, whose addresses take work unless they are constants.
+    is_window: bool,
 }
 
 /// A way to share rows among threads.
@@ -60,8 +64,13 @@ impl Rows {
     /// `run` is the number of neighbours in memory, and divides `terms` if `along` or else `reductions`.
     pub fn new(reductions: Dim, terms: Dim, along: bool, run: &Dim) -> Self {
         // With little work, narrower vectors give more threads and so a shorter wait.
-        let most = if along || reductions.hint() >= 1 << 17 { 8 } else { 4 };
-        Self { reductions, terms, along, width: vector_width(run, most) }
+        let most = if along || (reductions.hint() >= 1 << 17 && terms.hint() <= MOST_HELD as i64) { 8 } else { 4 };
+        Self { reductions, terms, along, width: vector_width(run, most), is_window: false }
+    }
+
+    /// Marks the terms as a window's taps.
+    pub fn of_window(self) -> Self {
+        Self { is_window: true, ..self }
     }
 
     /// The elements of a term's vector.
@@ -118,8 +127,9 @@ impl Rows {
         let blocks = (self.rows().hint() as usize).div_ceil(teams).div_ceil(settings.multiprocessors);
         let spans_warps = if self.along { team.size > lanes } else { team.size > 1 && team.threads > lanes };
         let rounds = f64::from(team.size.ilog2());
-        let latency = 500 * if turns <= MOST_HELD { 1 } else { turns.div_ceil(4) } + if spans_warps { 80 } else { 0 };
-        let instructions = (turns * (16 + 3 * self.width) + 60) as f64 + rounds * (2 * self.results()) as f64;
+        let latency = 500 * if self.holds(team) { 1 } else { turns.div_ceil(4) } + if spans_warps { 80 } else { 0 };
+        let addressing = if self.is_window && !(team.size == 1 && self.holds(team)) { 24 } else { 6 };
+        let instructions = (turns * (addressing + 3 * self.width) + 60) as f64 + rounds * (2 * self.results()) as f64;
         let warps = (blocks * team.threads / lanes) as f64;
         let neighbours = if self.along { team.size } else { teams }.min(lanes);
         let lines = (lanes / neighbours).max(lanes * self.width / 64) as f64;
@@ -128,6 +138,13 @@ impl Rows {
             + instructions * (warps / 4.0).max(2.0)
             + 2.0 * warps * lines * turns as f64
             + 30.0 * blocks as f64
+    }
+
+    /// Whether each thread's items fit its registers, of which large blocks have few.
+    fn holds(&self, team: &Team) -> bool {
+        let turns = (self.items().hint() as usize).div_ceil(team.size);
+        let is_alone = self.is_window && team.size == 1 && self.width <= 4;
+        turns <= if is_alone { MOST_HELD_ALONE } else { MOST_HELD.min(2304 / team.threads) }
     }
 
     /// Defines the constants of `team.cuh`. The kernel combines `rounds` times, with states of `state_bytes`.
@@ -141,8 +158,7 @@ impl Rows {
     ) -> Geometry {
         let (rows, items) = (self.rows(), self.items());
         let turns = (items.hint() as usize).div_ceil(team.size);
-        // Large blocks have few registers for each thread.
-        let is_held = turns <= MOST_HELD && turns * team.threads <= 2304 && items.less_than(turns * team.size + 1);
+        let is_held = self.holds(&team) && items.less_than(turns * team.size + 1);
         source.define("Number", computed_type(dtype));
         source.define_sizes(&[("ROWS", &rows), ("LENGTH", &items)]);
         source.define_counts(&[

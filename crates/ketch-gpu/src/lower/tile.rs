@@ -18,7 +18,9 @@ pub struct Problem {
     pub has_weights: bool,
     /// The vector width of an operand that goes through registers, if one does.
     pub computed_width: Option<usize>,
-    /// The number of nodes in the epilogue.
+    /// Whether addresses involve a window.
+    pub has_window: bool,
+    /// Roughly the epilogue's instructions for each element.
     pub epilogue: usize,
 }
 
@@ -30,7 +32,7 @@ pub enum Unit {
     Warpgroup,
 }
 
-/// One block's share of a product, and how it works through it. `slabs.cuh` and `product.cu` explain the terms.
+/// One block's share of a product, and how it works through it. `slabs.cuh` and `operands.cuh` explain the terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     pub unit: Unit,
@@ -42,6 +44,8 @@ pub struct Tile {
     pub split: usize,
     pub stages: usize,
     pub stage_slabs: usize,
+    /// Threads that only load. With any, the kernel is `product_pipelined.cu`.
+    pub loaders: usize,
 }
 
 /// Rows, columns, and warps down, across and deep.
@@ -82,10 +86,46 @@ const WARPGROUP_SHAPES: &[[usize; 5]] = &[
     [128, 192, 8, 1, 1],
     [128, 256, 8, 1, 1],
 ];
+/// The same, each with a number of loaders.
+const PIPELINED_SHAPES: &[([usize; 5], usize)] = &[
+    ([64, 32, 4, 1, 1], 128),
+    ([64, 32, 4, 1, 1], 256),
+    ([64, 64, 4, 1, 1], 128),
+    ([64, 64, 4, 2, 1], 256),
+    ([64, 96, 4, 1, 1], 128),
+    ([64, 128, 4, 1, 1], 128),
+    ([64, 128, 4, 2, 1], 256),
+    ([64, 192, 4, 2, 1], 128),
+    ([64, 256, 4, 2, 1], 128),
+    ([128, 32, 8, 1, 1], 128),
+    ([128, 32, 8, 1, 1], 256),
+    ([128, 64, 8, 1, 1], 128),
+    ([128, 64, 8, 1, 1], 256),
+    ([128, 96, 8, 1, 1], 128),
+    ([128, 128, 8, 1, 1], 128),
+    ([128, 128, 8, 1, 1], 256),
+    ([128, 192, 8, 1, 1], 128),
+    ([128, 256, 8, 1, 1], 128),
+    ([192, 128, 12, 1, 1], 128),
+    ([256, 64, 16, 1, 1], 256),
+];
+const REGISTERS: usize = 65536;
+/// Two for each stage of a pipelined kernel.
+const BARRIER_BYTES: usize = 8;
 
 impl Tile {
-    pub fn threads(&self) -> usize {
+    /// The threads that multiply.
+    pub fn workers(&self) -> usize {
         32 * self.warps_down * self.warps_across * self.warps_deep
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers() + self.loaders
+    }
+
+    /// The threads that load.
+    pub fn loading_threads(&self) -> usize {
+        if self.loaders > 0 { self.loaders } else { self.workers() }
     }
 
     /// The number of partial sums that make each result.
@@ -98,9 +138,15 @@ impl Tile {
         problem.depth.div_ceil(SLAB_DEPTH * self.split * self.stage_slabs)
     }
 
-    /// Whether all of a block's depth is in shared memory at once.
-    pub fn is_resident(&self, problem: &Problem) -> bool {
-        !problem.depth_varies && self.steps(problem) == self.stages
+    /// Whether no stage is used twice.
+    pub fn is_resident(&self, problem: &Problem, settings: &Settings) -> bool {
+        !problem.depth_varies && self.steps(problem) <= self.stages && self.staying_blocks(problem, settings).is_none()
+    }
+
+    /// The size of the grid, if its blocks each stay for several tiles.
+    pub fn staying_blocks(&self, problem: &Problem, settings: &Settings) -> Option<usize> {
+        let places = settings.multiprocessors * self.blocks_per_multiprocessor(problem, settings);
+        (self.loaders > 0 && self.split == 1 && self.blocks(problem) > places).then_some(places)
     }
 
     fn slab_bytes(&self) -> usize {
@@ -117,12 +163,16 @@ impl Tile {
     }
 
     pub fn shared_bytes(&self) -> usize {
+        self.barriers_offset() + if self.loaders > 0 { 2 * self.stages * BARRIER_BYTES } else { 0 }
+    }
+
+    pub fn barriers_offset(&self) -> usize {
         (self.stages * self.stage_slabs * self.slab_bytes()).max(self.partial_offset() + self.partial_bytes())
     }
 
     /// The widest vector of results that keeps every thread busy.
     pub fn widest_result(&self) -> usize {
-        let each = self.rows.div_ceil(self.split) * self.columns / self.threads();
+        let each = self.rows.div_ceil(self.split) * self.columns / self.workers();
         if self.parts() == 1 { 8 } else { 1 << each.clamp(2, 8).ilog2() }
     }
 
@@ -130,11 +180,39 @@ impl Tile {
         problem.batch * problem.rows.div_ceil(self.rows) * problem.columns.div_ceil(self.columns) * self.split
     }
 
+    /// The sums in each worker's registers.
+    pub fn sums(&self) -> usize {
+        self.rows * self.columns * self.warps_deep / self.workers()
+    }
+
     /// How many blocks fit a multiprocessor's shared memory and registers.
-    pub fn blocks_per_multiprocessor(&self, settings: &Settings) -> usize {
-        let registers = self.rows * self.columns * self.warps_deep + 64 * self.threads();
+    pub fn blocks_per_multiprocessor(&self, problem: &Problem, settings: &Settings) -> usize {
+        let loading = if problem.computed_width.is_some() { 80 } else { 0 };
+        let registers = if self.loaders > 0 { (self.sums() + 48).max(loading) } else { self.sums() + 64 };
         let by_memory = (settings.arch.shared_bytes_per_block() + 1024) / (self.shared_bytes() + 1024);
-        by_memory.min(65536 / registers).max(1)
+        by_memory.min(REGISTERS / (registers * self.threads())).max(1)
+    }
+
+    /// The blocks that the compiler must leave room for.
+    pub fn promised_blocks(&self, problem: &Problem, settings: &Settings) -> usize {
+        let most = if self.staying_blocks(problem, settings).is_some() { 4 } else { 2 };
+        self.blocks_per_multiprocessor(problem, settings).min(most)
+    }
+
+    /// The registers of a loader and of a worker, if the loaders hand some over.
+    pub fn shifted_registers(&self) -> Option<(usize, usize)> {
+        // Three groups of four warps start with 168 registers a thread.
+        (self.workers() == 256 && self.loaders == 128 && self.sums() >= 96).then_some((72, 216))
+    }
+
+    /// How many result vectors' operands are loaded together. Two such batches are in registers at a time.
+    pub fn batch(&self, problem: &Problem, settings: &Settings) -> usize {
+        let share = REGISTERS / (self.threads() * self.promised_blocks(problem, settings));
+        match self.shifted_registers().map_or(share.min(255), |(_, worker)| worker).saturating_sub(self.sums()) {
+            104.. => 4,
+            64.. => 2,
+            _ => 1,
+        }
     }
 }
 
@@ -143,13 +221,14 @@ impl Problem {
     pub fn tiles(&self, settings: &Settings) -> Vec<Tile> {
         let arch = settings.arch;
         let warpgroups = if arch.has_warpgroup_matrices() { WARPGROUP_SHAPES } else { &[] };
-        let shapes = WARP_SHAPES
-            .iter()
-            .map(|shape| (Unit::Warp, shape))
-            .chain(warpgroups.iter().map(|shape| (Unit::Warpgroup, shape)));
+        let can_pipeline = arch.has_warpgroup_matrices() && self.has_weights;
+        let pipelined = if can_pipeline { PIPELINED_SHAPES } else { &[] };
+        let shapes = (WARP_SHAPES.iter().map(|&shape| (Unit::Warp, shape, 0)))
+            .chain(warpgroups.iter().map(|&shape| (Unit::Warpgroup, shape, 0)))
+            .chain(pipelined.iter().map(|&(shape, loaders)| (Unit::Warpgroup, shape, loaders)));
         let slabs = self.depth.div_ceil(SLAB_DEPTH);
         let mut tiles = Vec::new();
-        for (unit, &[rows, columns, warps_down, warps_across, warps_deep]) in shapes {
+        for (unit, [rows, columns, warps_down, warps_across, warps_deep], loaders) in shapes {
             if rows >= 2 * self.rows.max(32) || columns >= self.columns + 32 {
                 continue;
             }
@@ -164,6 +243,7 @@ impl Problem {
                     split,
                     stages: 1,
                     stage_slabs: 1,
+                    loaders,
                 };
                 let own = slabs.div_ceil(split);
                 if split > 1
@@ -175,7 +255,7 @@ impl Problem {
                 for sharing in [1, 2, 4] {
                     let budget = (arch.shared_bytes_per_block() + 1024) / sharing - 1024;
                     let staged = self
-                        .staged(tile, own, budget)
+                        .staged(tile, own, budget, settings)
                         .filter(|tile| tile.shared_bytes() <= budget && !tiles.contains(tile));
                     tiles.extend(staged);
                 }
@@ -185,9 +265,17 @@ impl Problem {
     }
 
     /// Fills a budget of shared memory with stages, for a block that has `own` slabs.
-    fn staged(&self, tile: Tile, own: usize, budget: usize) -> Option<Tile> {
+    fn staged(&self, tile: Tile, own: usize, budget: usize, settings: &Settings) -> Option<Tile> {
         let reserved = if tile.split > 1 { tile.partial_bytes() } else { 0 };
         let room = budget.checked_sub(reserved)? / tile.slab_bytes();
+        if tile.loaders > 0 {
+            let room = (budget - reserved) / (tile.slab_bytes() + 2 * BARRIER_BYTES);
+            let whole = Tile { stages: own, ..tile };
+            if own <= room.min(24) && whole.is_resident(self, settings) {
+                return Some(whole);
+            }
+            return (room >= 3).then_some(Tile { stages: room.min(12).min((3 * own).max(3)), ..tile });
+        }
         // Each stage costs a barrier, so small slabs go several to a stage.
         let most = (24 << 10) / tile.slab_bytes();
         let dividing = |most: usize| (1..=most).rev().find(|count| own % count == 0).unwrap_or(1);
@@ -206,7 +294,11 @@ impl Problem {
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rows, columns, warps_down, warps_across, warps_deep, split, stages, stage_slabs, .. } = self;
-        let unit = if self.unit == Unit::Warp { "mma" } else { "wgmma" };
+        let unit = match (self.unit, self.loaders) {
+            (Unit::Warp, _) => "mma".to_owned(),
+            (Unit::Warpgroup, 0) => "wgmma".to_owned(),
+            (Unit::Warpgroup, loaders) => format!("{loaders} loaders, wgmma"),
+        };
         write!(
             f,
             "{unit} {rows}x{columns}, warps {warps_down}x{warps_across}x{warps_deep}, split {split}, stages {stages}x{stage_slabs}"
