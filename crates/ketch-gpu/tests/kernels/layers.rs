@@ -40,6 +40,11 @@ pub const LAYERS: &[&str] = &[
        %w = input "w" : f16[904,264]
        %y = matmul %x, %w : f16[130,264]
        output "y" = %y"#,
+    // More tiles than the GPU has places, so that blocks stay for several.
+    r#"%x = input "x" : f16[70000,24]
+       %w = input "w" : f16[24,8]
+       %y = matmul %x, %w : f16[70000,8]
+       output "y" = %y"#,
     // Two activations, and an odd number of columns.
     r#"%a = input "a" : f16[3,50,136]
        %t = input "t" : f16[3,37,136]
@@ -120,7 +125,7 @@ fn every_rival_is_right(device: &Device) {
 }
 
 fn tuning_keeps_the_results(device: &Device) {
-    let case = layer(LAYERS[4]);
+    let case = layer(LAYERS[5]);
     let options = Options { cache: ketch_device::Cache::none(), ..Options::default() };
     let plan = runtime::tune(device, choices(device, &case, Precision::F16, 3), &options, &|_, _| ()).unwrap();
     case.check(|case| run_plan(device, plan, &case.inputs));
@@ -128,7 +133,7 @@ fn tuning_keeps_the_results(device: &Device) {
 
 #[test]
 fn tuning_refuses_a_rival_that_is_wrong() {
-    let (device, case) = (Device::sim(Default::default()), layer(LAYERS[4]));
+    let (device, case) = (Device::sim(Default::default()), layer(LAYERS[5]));
     let mut choices = choices(&device, &case, Precision::F16, 1);
     let ketch_gpu::plan::Work::Kernel(launch) = &mut choices.rivals[0][0].work else { panic!("not a kernel") };
     launch.grid[0] = &launch.grid[0] - 1;
