@@ -104,7 +104,7 @@ DEVICE void join(float (&values)[8], const float* row, u32 column) {
     EACH(8) values[e] *= share;
 }
 
-KERNEL(THREADS, 1) void attention(const Arguments args) {
+KERNEL(THREADS, BLOCKS) void attention(const Arguments args) {
     release_next_kernel();
     const Offset down = (QUERIES + TILE_QUERIES - 1) / TILE_QUERIES, steps = (KEYS + STEP_KEYS - 1) / STEP_KEYS;
     const Offset head = block_x() / down, first_query = block_x() % down * TILE_QUERIES;

@@ -251,6 +251,9 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
         if let Some(start) = location.offset.vector_start().filter(|_| !is_computed && !location.constant) {
             let _ = writeln!(self.locate, "        settle({pointer} + ({}));", self.source.index(&start));
         }
+        if is_computed {
+            self.source.look_up(location.region);
+        }
         let stage = match () {
             () if is_computed => &mut self.body,
             () if location.constant => &mut self.locate,

@@ -42,6 +42,8 @@ pub struct Source<'a, 'g> {
     arguments: Vec<(Argument, String)>,
     reads: Vec<Region>,
     writes: Vec<Region>,
+    /// Regions that are read at computed positions, and so perhaps only a little.
+    tables: Vec<Region>,
 }
 
 impl<'a, 'g> Source<'a, 'g> {
@@ -56,6 +58,7 @@ impl<'a, 'g> Source<'a, 'g> {
             arguments: Vec::new(),
             reads: Vec::new(),
             writes: Vec::new(),
+            tables: Vec::new(),
         }
     }
 
@@ -121,6 +124,11 @@ impl<'a, 'g> Source<'a, 'g> {
         self.pointer(region.buffer, dtype)
     }
 
+    /// Notes that the kernel reads a region at positions that depend on data.
+    pub fn look_up(&mut self, region: Region) {
+        self.tables.push(region);
+    }
+
     /// Spells a pointer to the buffer of a region that the kernel writes.
     pub fn write(&mut self, region: Region, dtype: DType) -> String {
         if !self.writes.contains(&region) {
@@ -149,7 +157,11 @@ impl<'a, 'g> Source<'a, 'g> {
         }
         let text = [&text, "};\n", COMMON, &self.code, &files.join("\n")].join("\n");
 
-        cost.bytes = self.reads.iter().chain(&self.writes).map(|region| (region.runs * region.run_bytes) as f64).sum();
+        let bytes = |region: &Region| (region.runs * region.run_bytes) as f64;
+        let written: f64 = self.writes.iter().map(bytes).sum();
+        let read =
+            |region: &Region| if self.tables.contains(region) { bytes(region).min(written) } else { bytes(region) };
+        cost.bytes = written + self.reads.iter().map(read).sum::<f64>();
         if cost.microseconds == 0.0 {
             cost.microseconds = settings.streaming_microseconds(cost.bytes);
         }

@@ -12,6 +12,8 @@ const MOST_NODES: usize = 128;
 const MOST_SHARED: usize = 24;
 /// The cost above which a value that a broadcast repeats many times is stored.
 const MOST_REPEATED: usize = 6;
+/// With this many elements in the broadcast, any arithmetic is worth a kernel.
+const MANY_REPEATS: i64 = 1 << 21;
 /// Index expressions can grow by a factor with each reshape.
 const MOST_RESHAPES: usize = 4;
 
@@ -51,12 +53,13 @@ pub(super) fn limit(
         };
         let users = &uses.users[value.index()];
         let count = |value: Value| graph.shape(value).count().hint();
-        let is_repeated = users.iter().any(|&user| graph[user].op == Op::Broadcast && count(user) / 8 >= count(value));
+        let repeats =
+            users.iter().filter(|&&user| graph[user].op == Op::Broadcast).map(|&user| count(user)).max().unwrap_or(0);
         let keep = uses.outputs.contains(&value)
             || tree.nodes > MOST_NODES
             || tree.reshapes > MOST_RESHAPES
             || (users.len() > 1 && tree.cost > MOST_SHARED)
-            || (is_repeated && tree.cost > MOST_REPEATED);
+            || (repeats / 8 >= count(value) && tree.cost > if repeats < MANY_REPEATS { MOST_REPEATED } else { 1 });
         if keep {
             stored[value.index()] = true;
             kept.push(value);

@@ -60,6 +60,13 @@ impl Share {
         self.warp_queries * (sizes.key_size / 2 + sizes.value_size + self.warp_keys) / 32
     }
 
+    /// The blocks that should share a multiprocessor, so that one's loads overlap another's arithmetic.
+    fn blocks_at_once(&self, sizes: &Sizes, settings: &Settings) -> usize {
+        let wanted = self.blocks(sizes).ceil_div(settings.multiprocessors).hint() as usize;
+        let by_memory = (settings.arch.shared_bytes_per_block() + 1024) / (self.shared_bytes(sizes) + 1024);
+        wanted.min(by_memory).min(65536 / ((self.registers(sizes) + 48) * self.threads())).clamp(1, 6)
+    }
+
     fn microseconds(&self, sizes: &Sizes, settings: &Settings) -> f64 {
         let blocks = self.blocks(sizes).ceil_div(settings.multiprocessors).hint() as f64;
         let steps = sizes.keys.ceil_div(self.warps_deep * self.warp_keys).hint() as f64;
@@ -71,7 +78,9 @@ impl Share {
             + 120.0;
         let loads = blocks * (self.warps_deep * self.warp_keys) as f64 * size / 20.0;
         let join = blocks * (self.warps_deep * self.warps_down * self.warp_queries * sizes.value_size) as f64 / 12.0;
-        1.4 + (steps * (step * (warps / 4.0).max(1.6)).max(loads).max(700.0) + 0.5 * loads + join) / 1750.0
+        let at_once = self.blocks_at_once(sizes, settings) as f64;
+        let exposed = (blocks / at_once).ceil() * 1200.0 + (0.5 * loads + join) / at_once;
+        0.7 + (steps * (step * (warps / 4.0).max(1.6)).max(loads).max(700.0) + exposed) / 1750.0
     }
 }
 
@@ -152,6 +161,7 @@ impl Lowering<'_> {
                 ("VALUE_SIZE", sizes.value_size),
                 ("BIASED", node.inputs.len() - 3),
                 ("BIAS_WIDTH", bias_width),
+                ("BLOCKS", share.blocks_at_once(&sizes, &settings)),
                 ("WARPS_DOWN", share.warps_down),
                 ("WARP_QUERIES", share.warp_queries),
                 ("WARPS_DEEP", share.warps_deep),
