@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ketch_ir::{DType, Dim, Graph, Op, Shape, Tensor, Value};
+use ketch_ir::{DType, Dim, Graph, Op, Shape, Tensor, TensorType, Value};
 use rayon::prelude::*;
 
 use crate::emit::views::result_coordinates;
@@ -105,6 +105,23 @@ impl<'g> Memory<'g> {
         }
     }
 
+    /// Makes room, in the arena or on the host, for a row-major tensor that is no value of the graph.
+    pub fn temporary(&mut self, name: String, ty: &TensorType, kind: BufferKind) -> Place {
+        let buffer = self.buffer(format!("{name} {ty}"), ty.dtype, ty.bytes(), kind);
+        Place { buffer, dtype: ty.dtype, shape: ty.shape.clone(), inner: ty.shape.len().saturating_sub(1) }
+    }
+
+    /// The value's own buffer, if that holds it as a caller's would: in row-major order and its declared type.
+    pub fn row_major(&self, value: Value) -> Option<Place> {
+        let place = self.places.get(&value).filter(|place| place.dtype == self.graph.dtype(value))?;
+        place.shape.iter().skip(place.inner + 1).all(|size| *size == 1).then(|| place.clone())
+    }
+
+    /// Whether a place lies in the arena.
+    pub fn is_scratch(&self, place: &Place) -> bool {
+        matches!(self.plan.buffers[place.buffer.0].kind, BufferKind::Scratch)
+    }
+
     /// The axis along which it is quickest to walk the value.
     pub fn inner_axis(&self, value: Value) -> usize {
         self.inner_axes[value.index()].inner
@@ -162,7 +179,8 @@ impl<'g> Memory<'g> {
         Location { region: self.whole(place.buffer), dtype: place.dtype, offset: Index::ravel(&at, &shape), constant }
     }
 
-    fn whole(&self, buffer: BufferId) -> Region {
+    /// All of a buffer.
+    pub fn whole(&self, buffer: BufferId) -> Region {
         Region::contiguous(buffer, 0, self.plan.buffers[buffer.0].bytes)
     }
 

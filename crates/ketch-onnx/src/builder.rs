@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 
 use ketch_ir::{
-    Binary, Compare, DType, Dim, Graph, Op, Origin, PadMode, Reduce, Scope, Shape, Source, Tensor, TensorType, Unary,
-    Value,
+    Binary, Compare, Custom, DType, Dim, Graph, Op, Origin, PadMode, Reduce, Scope, Shape, Source, Tensor, TensorType,
+    Unary, Value,
 };
 
 use crate::Result;
@@ -83,6 +83,14 @@ impl Builder {
     pub(crate) fn push(&self, op: Op, inputs: &[Term<'_>], dtype: DType, shape: Shape) -> Result<Term<'_>> {
         let inputs: Vec<_> = inputs.iter().map(|term| term.value).collect();
         self.build(|graph| graph.push(op, &inputs, TensorType::new(dtype, shape)))
+    }
+
+    pub(crate) fn custom(&self, custom: Custom, inputs: &[Term<'_>]) -> Result<Vec<Value>> {
+        if custom.outputs.iter().any(|ty| ty.shape.len() > MAX_RANK) {
+            return Err(unsupported!("a tensor of more than {MAX_RANK} axes"));
+        }
+        let inputs: Vec<_> = inputs.iter().map(|term| term.value).collect();
+        Ok(self.graph.borrow_mut().custom(custom, &inputs)?)
     }
 
     pub(crate) fn constant(&self, tensor: Tensor) -> Term<'_> {

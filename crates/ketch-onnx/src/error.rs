@@ -23,6 +23,8 @@ pub enum ErrorKind {
     Unsupported,
     /// A shape or a branch depends on an input's elements, which were not given.
     NeedsInput,
+    /// A user's rule refused a node.
+    Custom,
 }
 
 /// The result of reading or importing a model.

@@ -25,7 +25,7 @@ enum Known {
 
 pub(crate) struct Folder {
     known: HashMap<Value, Known>,
-    /// For each node seen so far, whether it depends on an input's elements.
+    /// For each node seen so far, whether it depends on an input's elements or on a user's operator.
     varies: Vec<bool>,
     input_values: Vec<Option<Tensor>>,
     deciding_inputs: BTreeSet<usize>,
@@ -43,7 +43,8 @@ impl Folder {
     pub(crate) fn varies(&mut self, graph: &Graph, value: Value) -> bool {
         let unseen: Vec<_> = graph.values().rev().take(graph.len() - self.varies.len()).collect();
         for node in unseen.into_iter().rev().map(|value| &graph[value]) {
-            let varies = matches!(node.op, Op::Input(_)) || node.inputs.iter().any(|input| self.varies[input.index()]);
+            let varies = matches!(node.op, Op::Input(_) | Op::Custom(_))
+                || node.inputs.iter().any(|input| self.varies[input.index()]);
             self.varies.push(varies);
         }
         self.varies[value.index()]
@@ -105,6 +106,7 @@ fn check_size(graph: &Graph, value: Value) -> Result<()> {
         Op::Input(position) if !count.less_than(MAX_DECIDING_ELEMENTS + 1) => {
             Err(unsupported!("a shape or branch that depends on the data in input {:?}", graph.inputs()[position].0))
         }
+        Op::Custom(ref custom) => Err(unsupported!("a shape or branch that depends on what {custom:?} gives")),
         Op::Constant(_) => Ok(()),
         _ if count.less_than(MAX_ELEMENTS) => Ok(()),
         _ => Err(unsupported!("a shape or branch that is computed from a tensor of {}", graph[value].ty)),

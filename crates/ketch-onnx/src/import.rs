@@ -12,7 +12,7 @@ use crate::builder::{Builder, Term};
 use crate::call::Call;
 use crate::error::{ensure, invalid, unsupported};
 use crate::model::{Attribute, Body, Function, Node, Opsets};
-use crate::{Model, Result, ops};
+use crate::{CustomRules, Model, Result, custom, ops};
 
 /// The oldest version of the default domain whose meaning is known. Before it, nothing broadcast as NumPy does.
 const OLDEST_OPSET: i64 = 7;
@@ -54,9 +54,14 @@ pub struct NodeOutput {
 
 /// Builds the graph for these inputs, which are in the order of [`Model::inputs`] and have their symbols in `scope`.
 pub fn import(model: &Model, scope: Scope, inputs: &[Input]) -> Result<Imported> {
+    import_with(model, scope, inputs, &CustomRules::new())
+}
+
+/// As [`import`], with a user's operators.
+pub fn import_with(model: &Model, scope: Scope, inputs: &[Input], rules: &CustomRules) -> Result<Imported> {
     ensure!(inputs.len() == model.inputs.len(), "the model takes {} inputs, not {}", model.inputs.len(), inputs.len());
     let builder = Builder::new(scope, inputs.iter().map(|input| input.value.clone()).collect());
-    let walk = Walk { model, builder: &builder, nodes: Cell::new(0) };
+    let walk = Walk { model, rules, builder: &builder, nodes: Cell::new(0) };
     let frame = Frame::new(&walk, &model.body, &model.opsets);
     for (port, input) in model.inputs.iter().zip(inputs) {
         let term = builder.input(&port.name, input.ty.clone());
@@ -82,6 +87,7 @@ pub fn import(model: &Model, scope: Scope, inputs: &[Input]) -> Result<Imported>
 /// What all the frames of one import share.
 struct Walk<'a> {
     model: &'a Model,
+    rules: &'a CustomRules,
     builder: &'a Builder,
     nodes: Cell<usize>,
 }
@@ -145,7 +151,7 @@ impl<'a> Frame<'a> {
     }
 
     fn apply(&self, node: &'a Node) -> Result<Vec<Term<'a>>> {
-        let Walk { model, builder, nodes } = self.walk;
+        let Walk { model, rules, builder, nodes } = self.walk;
         nodes.set(nodes.get() + 1);
         if nodes.get().max(builder.len()) > MAX_NODES {
             return Err(unsupported!("a model of more than {MAX_NODES} nodes"));
@@ -157,11 +163,13 @@ impl<'a> Frame<'a> {
             }
             _ => Some((name.as_str(), attribute)),
         };
-        let attributes = node.attributes.iter().filter_map(resolve).collect();
+        let attributes: Vec<_> = node.attributes.iter().filter_map(resolve).collect();
         let inputs = node.inputs.iter().map(|name| self.operand(name)).collect::<Result<Vec<_>>>()?;
-        let outputs = match model.functions.get(&node.operator) {
-            Some(function) => self.call_function(function, &inputs, attributes)?,
-            None => {
+        let own_rule = rules.get(&(node.operator.domain.clone(), node.operator.name.clone()));
+        let outputs = match (own_rule, model.functions.get(&node.operator)) {
+            (Some(rule), _) => custom::apply(rule, builder, node, &inputs, &attributes)?,
+            (None, Some(function)) => self.call_function(function, &inputs, attributes)?,
+            (None, None) => {
                 let rule = ops::find(&node.operator).ok_or_else(|| unsupported!("this operator"))?;
                 let opset = self.opsets.get("").or(model.opsets.get("")).copied().unwrap_or(1);
                 if opset < OLDEST_OPSET && node.operator.domain.is_empty() && !ops::same_in_old_opsets(node) {

@@ -7,6 +7,7 @@
 
 mod builder;
 mod call;
+mod custom;
 mod decode;
 mod error;
 mod file;
@@ -23,8 +24,9 @@ pub mod proto {
     include!(concat!(env!("OUT_DIR"), "/onnx.rs"));
 }
 
+pub use custom::{CustomAttribute, CustomNode, CustomRule, CustomRules};
 pub use error::{Error, ErrorKind, Result};
-pub use import::{Imported, Input, NodeOutput, import};
+pub use import::{Imported, Input, NodeOutput, import, import_with};
 pub use model::{Extent, Model, OperatorUse, Port};
 pub use ops::operator_names;
 pub use tensor::{decode_tensor, encode_tensor};

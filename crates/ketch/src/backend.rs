@@ -8,6 +8,7 @@ use std::{fs, io};
 use ketch_gpu::runtime;
 use ketch_ir::{Graph, Tensor};
 
+use crate::custom::{blame_kernel, check_on_host};
 use crate::error::{Lift, bad_input};
 use crate::gpu::Gpu;
 use crate::{ErrorKind, Options, Precision, Result, Target};
@@ -83,11 +84,16 @@ impl Backend {
 
     pub(crate) fn compile(&self, imported: Graph, dump: &Dump) -> Result<Program> {
         dump.text("imported.txt", &imported)?;
+        if !matches!(self, Self::Gpu(_)) {
+            check_on_host(&imported)?;
+        }
         let optimized = || optimize(&imported).and_then(|graph| dump.text("optimized.txt", &graph).map(|()| graph));
         Ok(match self {
             Self::Ref => Program::Ref(Arc::new(imported)),
             Self::Cpu => Program::Cpu(ketch_cpu::Program::compile(&optimized()?).lift()?),
-            Self::Gpu(gpu) => Program::Gpu(gpu.compile(&optimized()?, dump)?),
+            Self::Gpu(gpu) => {
+                Program::Gpu(gpu.compile(&optimized()?, dump).map_err(|why| blame_kernel(&imported, why))?)
+            }
         })
     }
 }

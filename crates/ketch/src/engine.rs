@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ketch_ir::{Scope, Tensor};
+use ketch_ir::Tensor;
 use ketch_onnx::Imported;
 
 use crate::backend::{Backend, Dump, Program};
 use crate::error::Lift;
-use crate::inputs::{Signature, blame_shapes, import_for};
+use crate::inputs::{Signature, blame_shapes, import, import_for};
 use crate::recent::Recent;
 use crate::{Model, Options, Result, Session, Target};
 
@@ -58,7 +58,7 @@ impl Engine {
             only: None,
         };
         if let Some(inputs) = shared.signature.fixed_inputs() {
-            match ketch_onnx::import(&model.onnx, Scope::default(), &inputs) {
+            match import(model, options, &inputs) {
                 Err(error) if error.kind == ketch_onnx::ErrorKind::NeedsInput => {
                     tracing::debug!("compiling waits for the first run: {error}");
                 }
@@ -107,7 +107,7 @@ impl Shared {
             return Ok(variant.clone());
         }
         // No lock is held meanwhile: while it waits for rayon, this thread may take up another run of this engine.
-        let variant = self.compile(import_for(&self.model, inputs)?, inputs)?;
+        let variant = self.compile(import_for(&self.model, &self.options, inputs)?, inputs)?;
         variants().get_or_make(serves, || Ok(variant)).cloned()
     }
 

@@ -85,6 +85,7 @@ impl Cause for ketch_onnx::Error {
             ketch_onnx::ErrorKind::Invalid => ErrorKind::InvalidModel,
             ketch_onnx::ErrorKind::Unsupported => ErrorKind::Unsupported,
             ketch_onnx::ErrorKind::NeedsInput => ErrorKind::InvalidInput,
+            ketch_onnx::ErrorKind::Custom => ErrorKind::CustomOperator,
         }
     }
 }

@@ -11,7 +11,7 @@ pub(crate) struct Signature(Vec<Port>);
 
 impl Signature {
     pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
-        model.check_operators()?;
+        model.check_operators(options)?;
         for port in model.onnx.inputs() {
             port.dtype.as_ref().map_err(|why| why.kind().because(format_args!("input {:?}: {why}", port.name)))?;
         }
@@ -63,11 +63,13 @@ fn takes(port: &Port, dtype: DType, shape: &[usize]) -> bool {
 }
 
 /// Imports a model for these very inputs. A failure gives their shapes, since they may be the cause.
-pub(crate) fn import_for(model: &Model, tensors: &[ketch_ir::Tensor]) -> Result<Imported> {
+pub(crate) fn import_for(model: &Model, options: &Options, tensors: &[ketch_ir::Tensor]) -> Result<Imported> {
     let inputs: Vec<_> = tensors.iter().map(|tensor| Input { ty: tensor.ty(), value: Some(tensor.clone()) }).collect();
-    ketch_onnx::import(&model.onnx, Scope::default(), &inputs)
-        .map_err(|error| blame_shapes(model, &inputs, error))
-        .lift()
+    import(model, options, &inputs).map_err(|error| blame_shapes(model, &inputs, error)).lift()
+}
+
+pub(crate) fn import(model: &Model, options: &Options, inputs: &[Input]) -> ketch_onnx::Result<Imported> {
+    ketch_onnx::import_with(&model.onnx, Scope::default(), inputs, &crate::custom::rules(&options.operators))
 }
 
 /// Adds to an error the shapes that the model itself does not fix.

@@ -13,9 +13,10 @@
 //! An [`Engine`] holds weights and kernels, and is shared between threads. A [`Session`] holds the memory of one run
 //! at a time. What Ketch chooses for you, such as the target, it reports through [`tracing`] at the level `INFO`.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod backend;
+pub mod custom;
 pub mod diagnostics;
 mod engine;
 mod error;

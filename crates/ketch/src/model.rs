@@ -101,8 +101,9 @@ impl Model {
     }
 
     /// Names every missing operator at once, so that nobody has to find them one by one.
-    pub(crate) fn check_operators(&self) -> Result<()> {
-        let missing = self.onnx.operators().into_iter().filter(|used| !used.supported);
+    pub(crate) fn check_operators(&self, options: &Options) -> Result<()> {
+        let is_custom = |name: &str| options.operators.iter().any(|operator| operator.full_name() == name);
+        let missing = self.onnx.operators().into_iter().filter(|used| !used.supported && !is_custom(&used.name));
         let missing: Vec<_> =
             missing.map(|used| format!("{} (node {})", used.name.escape_debug(), used.first)).collect();
         let message = match missing.as_slice() {

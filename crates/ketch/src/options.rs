@@ -82,6 +82,7 @@ pub struct Options {
     pub(crate) shapes: BTreeMap<String, Vec<usize>>,
     pub(crate) dump: Option<PathBuf>,
     pub(crate) progress: Progress,
+    pub(crate) operators: Vec<crate::custom::Operator>,
 }
 
 #[derive(Clone)]
@@ -138,6 +139,12 @@ impl Options {
     /// Fixes an input's shape, in place of what the model declares.
     pub fn shape(mut self, input: impl Into<String>, shape: &[usize]) -> Self {
         self.shapes.insert(input.into(), shape.to_vec());
+        self
+    }
+
+    /// Adds an operator of your own. It takes the place of any other with its domain and name, Ketch's too.
+    pub fn operator(mut self, operator: crate::custom::Operator) -> Self {
+        self.operators.push(operator);
         self
     }
 

@@ -16,6 +16,7 @@ use super::scalar::{self, computed_type, stored_type};
 use super::views::{broadcast_coordinates, operand_coordinates, result_coordinates};
 use super::{Index, Kind, Location, Source, Within};
 use crate::fuse::Group;
+use crate::memory::Memory;
 
 /// A C++ expression for one element of the vector, number `e`.
 #[derive(Clone, Debug)]
@@ -54,6 +55,11 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
     pub fn new(source: &'s mut Source<'a, 'g>, width: usize) -> Self {
         let [fields, locate, fetch, body] = Default::default();
         Self { source, width, narrow_constants: None, fields, locate, fetch, body, known: HashMap::new(), names: 0 }
+    }
+
+    /// Where values lie.
+    pub fn memory(&self) -> &Memory<'g> {
+        self.source.memory
     }
 
     /// The value's element at `at`. No memory is touched unless the conditions hold.

@@ -33,8 +33,9 @@ pub(super) fn grow(graph: &Graph, uses: &Uses) -> Vec<Group> {
         let mut fed =
             node.inputs.iter().filter(|input| deepest[input.index()] == last).map(|input| frames.get(input).copied());
         let Some(Some(frame)) = fed.next() else { continue };
-        // A scatter changes memory in place, so no thread holds an element's final value.
-        let is_open = group.epilogue.len() < MOST_NODES && !matches!(graph[group.root].op, Op::Scatter(..));
+        // A scatter changes memory in place, so no thread holds an element's final value. Nor does one of ours for a part.
+        let is_open =
+            group.epilogue.len() < MOST_NODES && !matches!(graph[group.root].op, Op::Scatter(..) | Op::Part { .. });
         if !is_open || fed.any(|other| other != Some(frame)) {
             continue;
         }

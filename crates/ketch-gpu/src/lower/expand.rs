@@ -8,7 +8,7 @@ use super::attention;
 use crate::emit::scalar::identity;
 use crate::settings::Settings;
 
-/// The result has no dead nodes, and no node but a constant is empty or reads an empty value.
+/// The result has no dead nodes, and only a constant is empty, and only a user's operator reads an empty value.
 pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
     let expanded = rebuilt(graph, &|graph, node, inputs| {
         let is_empty = |shape: &Shape| shape.count().equals(0);
@@ -16,7 +16,7 @@ pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
             let sizes: Vec<_> = node.ty.shape.iter().map(|size| size.pin() as usize).collect();
             return Ok(graph.constant(Tensor::zeros(node.ty.dtype, &sizes)?));
         }
-        if inputs.iter().any(|&input| is_empty(graph.shape(input))) {
+        if !matches!(node.op, Op::Custom(_)) && inputs.iter().any(|&input| is_empty(graph.shape(input))) {
             return without_empty_operands(graph, node, inputs);
         }
         match node.op {

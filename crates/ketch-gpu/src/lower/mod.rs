@@ -2,6 +2,7 @@
 
 mod attention;
 mod contraction;
+mod custom;
 mod elementwise;
 mod expand;
 mod normalize;
@@ -73,6 +74,7 @@ struct Lowering<'g> {
 }
 
 impl<'g> Lowering<'g> {
+    /// Ways to do the group's last step, or none if it needs no more. Earlier steps are pushed on the way.
     fn group(&mut self, group: &Group) -> Result<Vec<Step>> {
         let node = &self.graph[group.root];
         Ok(match &node.op {
@@ -83,6 +85,8 @@ impl<'g> Lowering<'g> {
             Op::Pool(pool, window) => self.pool(group, *pool, window),
             &Op::Softmax { axis, log } => self.softmax(group, axis, log),
             Op::Normalize { axes, center, epsilon } => self.norm(group, axes, *center, *epsilon),
+            Op::Custom(custom) => self.custom(group.root, custom).map(|()| Vec::new())?,
+            Op::Part { .. } => self.part(group.root).into_iter().collect(),
             op if is_anchor(op) => return Err(self.unsupported(group.root, format!("there is no kernel for {op:?}"))),
             _ => vec![self.elementwise(group.root, None)],
         })
@@ -99,7 +103,7 @@ impl<'g> Lowering<'g> {
             }
         }
         choices.iter_mut().for_each(|step| step.origins = origins.clone());
-        self.choices.push(choices);
+        self.choices.extend((!choices.is_empty()).then_some(choices));
     }
 
     /// Copies a value into the form that a kernel can read quickly, once for all kernels that want that form.

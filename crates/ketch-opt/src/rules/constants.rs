@@ -55,7 +55,7 @@ impl Known {
 
 /// f(constants) = a constant, unless it is a broadcast or much larger than they are.
 pub fn fold(r: &mut Rewriter, node: &Node) -> Rewritten {
-    require!(!matches!(node.op, Op::Constant(_)) && is_fixed(node));
+    require!(!matches!(node.op, Op::Constant(_) | Op::Custom(_)) && is_fixed(node));
     require!(let Some(count) = fixed_count(&node.ty.shape));
     if count == 0 {
         return r.constant(Tensor::zeros(node.ty.dtype, &node.ty.shape.hints())?).map(Some);

@@ -40,7 +40,7 @@ pub fn stage(
     format: Format,
 ) -> Result<String> {
     let inputs = Signature::new(model, options)?.arrange(inputs.iter().cloned())?;
-    let imported = import_for(model, &inputs)?.graph;
+    let imported = import_for(model, options, &inputs)?.graph;
     let graph = if stage == Stage::Imported { imported } else { optimize(&imported)? };
     Ok(match (stage, format) {
         (Stage::Plan, Format::Text) => gpu::layout(&graph, options)?.to_string(),

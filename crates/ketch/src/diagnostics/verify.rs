@@ -62,7 +62,8 @@ pub fn relative_l2(actual: &Tensor, expected: &Tensor) -> f64 {
 /// only the values that cross it into outputs, so all that comes before is fused as in the whole model.
 pub fn verify(model: &Model, options: &Options, inputs: &[(String, Tensor)], tolerance: f64) -> Result<Verification> {
     let inputs = Signature::new(model, options)?.arrange(inputs.iter().cloned())?;
-    let (backend, imported) = (Backend::open(options)?, import_for(model, &inputs)?);
+    let (backend, imported) = (Backend::open(options)?, import_for(model, options, &inputs)?);
+    crate::custom::check_on_host(&imported.graph)?;
     let run = |graph, dump: &Dump| backend.compile(graph, dump)?.instance()?.run(&inputs);
     let actual = run(imported.graph.clone(), &Dump::numbered(options.dump.as_deref(), 0))?;
     let pairs = actual.into_iter().zip(reference::run(&imported.graph, &inputs).lift()?);
@@ -135,7 +136,7 @@ mod tests {
         let text = "input x f32[4]; a = Exp x; b = Sin x; c = Cos a; d = Tanh b; e = Add c d; y = Atan e; output y";
         let model = Model::from_bytes(Sketch::new(17, text).bytes()).unwrap();
         let inputs = [tensor("f32[4] 0.1 0.5 1 2")];
-        let imported = import_for(&model, &inputs).unwrap();
+        let imported = import_for(&model, &Options::default(), &inputs).unwrap();
         let faults = [(Unary::Exp, "a"), (Unary::Sin, "b"), (Unary::Cos, "c"), (Unary::Tanh, "d"), (Unary::Atan, "y")];
         for (broken, culprit) in faults {
             let run = |graph: Graph| {

@@ -1,5 +1,6 @@
 //! The public API, as a user calls it.
 
+mod custom;
 mod damage;
 mod mistakes;
 mod running;
