@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use ketch::{Options, Precision, Target};
+use ketch::{Libraries, Options, Precision, Target};
 
 use crate::commands::{bench, devices, inspect, run, test, verify};
 use crate::report::Report;
@@ -33,7 +33,7 @@ pub enum Command {
     Test(test::Test),
     /// List a model's inputs, outputs and operators, or show a stage of its compilation
     Inspect(inspect::Inspect),
-    /// List GPUs, drivers and compilers, and how to get what is missing
+    /// List GPUs, drivers, compilers and libraries, and how to get what is missing
     Devices,
 }
 
@@ -72,6 +72,9 @@ pub struct Compiling {
     /// Choose GPU kernels by timing them on the device; the choices are cached
     #[arg(long)]
     tune: bool,
+    /// When to use vendor libraries: auto (where --tune finds them quicker), never or always
+    #[arg(long, value_name = "WHEN", default_value_t)]
+    libraries: Libraries,
     /// The most GPU streams on which to run independent branches
     #[arg(long, value_name = "N")]
     streams: Option<NonZeroUsize>,
@@ -88,7 +91,7 @@ impl Compiling {
 
     pub fn options(&self) -> Options {
         let mut options = Options::default().target(self.target).precision(self.precision().unwrap_or_default());
-        options = self.device.into_iter().fold(options.tune(self.tune), Options::device);
+        options = self.device.into_iter().fold(options.tune(self.tune).libraries(self.libraries), Options::device);
         options = self.arch.iter().fold(options, Options::arch);
         options = self.streams.map(NonZeroUsize::get).into_iter().fold(options, Options::streams);
         self.dump.iter().fold(options, Options::dump).on_progress(terminal::show_progress)

@@ -10,4 +10,4 @@ mod settings;
 mod weights;
 
 pub use lower::{LowerError, lower, lower_with_rivals};
-pub use settings::{Precision, Settings};
+pub use settings::{Libraries, Precision, Settings};

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ketch_device::{Algorithm, Operands, Routine};
 use ketch_ir::{Custom, DType, Dim, Origin, Tensor, TensorType};
 
 /// Every buffer starts at a multiple of this many bytes, the caller's too.
@@ -47,7 +48,28 @@ impl Choices {
     /// The plan with the candidate at each of these positions.
     pub fn picked(self, positions: &[usize]) -> Plan {
         let pick = |step: usize| self.candidate(step, positions.get(step).copied().unwrap_or(0)).clone();
-        Plan { steps: (0..self.rivals.len()).map(pick).collect(), ..self.plan }
+        Plan { steps: (0..self.rivals.len()).map(pick).collect(), ..self.plan }.without_unused_constants()
+    }
+}
+
+impl Plan {
+    /// Empties the constants that only candidates which were not picked would have read.
+    fn without_unused_constants(mut self) -> Self {
+        let mut used = vec![false; self.buffers.len()];
+        for step in &self.steps {
+            step.reads.iter().for_each(|region| used[region.buffer.0] = true);
+            for argument in step.launch().into_iter().flat_map(|launch| &launch.arguments) {
+                if let Argument::Pointer { buffer, .. } = argument {
+                    used[buffer.0] = true;
+                }
+            }
+        }
+        for (buffer, used) in self.buffers.iter_mut().zip(used) {
+            if !used && matches!(buffer.kind, BufferKind::Constant(_)) {
+                *buffer = Buffer { name: "unused".to_owned(), bytes: 0, kind: BufferKind::Scratch };
+            }
+        }
+        self
     }
 }
 
@@ -127,6 +149,8 @@ pub struct Cost {
 pub enum Work {
     /// One of Ketch's own kernels.
     Kernel(Launch),
+    /// A call to a vendor's library.
+    Library(Box<LibraryCall>),
     /// Sets every byte of the one unbroken region that the step writes.
     Fill(u8),
     /// Copies the one unbroken region that the step reads to the one that it writes.
@@ -144,10 +168,31 @@ impl Step {
         }
     }
 
+    /// Its call, if a library does it.
+    pub fn call(&self) -> Option<&LibraryCall> {
+        match &self.work {
+            Work::Library(call) => Some(call),
+            _ => None,
+        }
+    }
+
     /// Whether the host does it, not the device.
     pub fn is_on_host(&self) -> bool {
         matches!(self.work, Work::Host(_))
     }
+}
+
+/// A routine of a vendor's library. It touches none of the caller's buffers, since a graph bakes its pointers in.
+#[derive(Clone, Debug)]
+pub struct LibraryCall {
+    /// What it computes.
+    pub routine: Routine,
+    /// Which of the library's algorithms to use, counting from the one that it expects to be quickest.
+    pub rank: usize,
+    /// That algorithm, once the select pass has asked the library.
+    pub algorithm: Option<Algorithm>,
+    /// The buffer of each operand, and the bytes from its start. The select pass adds the workspace.
+    pub operands: Operands<Option<(BufferId, usize)>>,
 }
 
 /// A host function. The step reads one unbroken region of host memory for each input, and writes one for each output.

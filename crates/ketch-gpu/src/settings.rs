@@ -25,6 +25,18 @@ impl Precision {
     }
 }
 
+/// When vendor libraries are used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Libraries {
+    /// As rivals that the tuner may pick.
+    #[default]
+    Auto,
+    /// Not at all.
+    Never,
+    /// For every product, convolution and pool that one can take.
+    Always,
+}
+
 /// The GPU and the options that decide a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Settings {
@@ -34,6 +46,8 @@ pub struct Settings {
     pub multiprocessors: usize,
     /// The precision inside the model.
     pub precision: Precision,
+    /// When vendor libraries are used.
+    pub libraries: Libraries,
 }
 
 impl Settings {

@@ -10,7 +10,7 @@ use ketch_ir::Graph;
 
 use crate::backend::Dump;
 use crate::error::{Lift, bad_input};
-use crate::{Options, Precision, Result, Target};
+use crate::{Libraries, Options, Precision, Result, Target};
 
 /// How many other ways to compute each step are timed when tuning.
 const RIVALS: usize = 48;
@@ -68,7 +68,8 @@ impl Gpu {
         let (facts, options) = (self.device.facts(), &self.options);
         let settings = settings(facts.arch, facts.multiprocessors, options);
         if !options.tune {
-            return ketch_gpu::lower(&merged(graph)?, &settings).lift();
+            let mut plan = ketch_gpu::lower(&merged(graph)?, &settings).lift()?;
+            return runtime::select(&self.device, &mut plan).map(|()| plan).lift();
         }
         let choices = ketch_gpu::lower_with_rivals(&merged(graph)?, &settings, RIVALS).lift()?;
         runtime::tune(&self.device, choices, &runtime_options(options), &*options.progress.0).lift()
@@ -122,5 +123,10 @@ fn settings(arch: Arch, multiprocessors: usize, options: &Options) -> ketch_gpu:
         Precision::F16 => ketch_gpu::Precision::F16,
         Precision::Bf16 => ketch_gpu::Precision::Bf16,
     };
-    ketch_gpu::Settings { arch, multiprocessors, precision }
+    let libraries = match options.libraries {
+        Libraries::Auto => ketch_gpu::Libraries::Auto,
+        Libraries::Never => ketch_gpu::Libraries::Never,
+        Libraries::Always => ketch_gpu::Libraries::Always,
+    };
+    ketch_gpu::Settings { arch, multiprocessors, precision, libraries }
 }

@@ -31,6 +31,6 @@ mod tensor;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use model::{Extent, Model, Operator, Port};
-pub use options::{Options, Precision, Target};
+pub use options::{Libraries, Options, Precision, Target};
 pub use session::{Outputs, Session};
 pub use tensor::{DType, Element, Tensor};

@@ -68,6 +68,19 @@ named! {
     }
 }
 
+named! {
+    /// When a GPU uses its vendor's libraries for products, convolutions and pools, in place of Ketch's own kernels.
+    Libraries "use of libraries" {
+        /// Only when tuning, where one is installed and proves quicker.
+        #[default]
+        Auto "auto",
+        /// Not at all.
+        Never "never",
+        /// Wherever one can do the work. A library that is needed and missing is an error.
+        Always "always",
+    }
+}
+
 /// How to compile and run a model. Start from the default, and chain what differs.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -78,6 +91,7 @@ pub struct Options {
     pub(crate) precision: Precision,
     pub(crate) streams: Option<usize>,
     pub(crate) tune: bool,
+    pub(crate) libraries: Libraries,
     pub(crate) spin: bool,
     pub(crate) shapes: BTreeMap<String, Vec<usize>>,
     pub(crate) dump: Option<PathBuf>,
@@ -124,6 +138,11 @@ impl Options {
     /// Whether to choose GPU kernels by timing them on the device, which takes longer once. The choices are cached.
     pub fn tune(self, tune: bool) -> Self {
         Self { tune, ..self }
+    }
+
+    /// When to use the GPU vendor's libraries. None is loaded unless it is used or timed.
+    pub fn libraries(self, libraries: Libraries) -> Self {
+        Self { libraries, ..self }
     }
 
     /// The most GPU streams on which to run independent branches side by side.

@@ -3,6 +3,7 @@
 mod cache;
 mod dialect;
 mod harness;
+mod libraries;
 mod rules;
 mod streams;
 mod toolchains;

@@ -5,6 +5,7 @@ mod contraction;
 mod custom;
 mod elementwise;
 mod expand;
+mod library;
 mod normalize;
 mod product;
 mod product_plain;
@@ -54,7 +55,11 @@ pub fn lower_with_rivals(graph: &Graph, settings: &Settings, rivals: usize) -> R
     let mut lowering =
         Lowering { graph: &graph, memory, wanted: rivals + 1, choices: Vec::new(), staged: HashMap::new() };
     for group in &fusion.groups {
-        let choices = lowering.group(group)?;
+        if lowering.lower_to_library(group) {
+            continue;
+        }
+        let mut choices = lowering.group(group)?;
+        choices.extend(lowering.library_rivals(group));
         lowering.push(group, choices);
     }
     let (mut plan, dtypes) = lowering.memory.finish()?;

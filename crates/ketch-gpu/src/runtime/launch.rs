@@ -1,6 +1,6 @@
 //! Turns a step into work for a stream, once its buffers have addresses.
 
-use ketch_device::{Access, Function, Launch, Span, Stream};
+use ketch_device::{Access, Call, Function, Launch, Span, Stream};
 
 use super::program::Loaded;
 use super::{Error, Result};
@@ -9,6 +9,7 @@ use crate::plan::{self, Argument, BufferKind, Plan, Region, Step, Work};
 /// A step of the device's, with real addresses.
 pub(super) enum Bound<'a> {
     Kernel(BoundKernel<'a>),
+    Library(Call<'a>),
     Fill { to: usize, byte: u8, bytes: usize },
     Copy { to: usize, from: usize, bytes: usize },
 }
@@ -21,12 +22,13 @@ pub(super) struct BoundKernel<'a> {
 
 impl<'a> Bound<'a> {
     /// The step is valid, and `addresses` has one entry for each of the plan's buffers.
-    pub fn new(plan: &Plan, step: &Step, loaded: &'a Loaded, addresses: &[usize]) -> Result<Self> {
+    pub fn new(plan: &Plan, step: &'a Step, loaded: &'a Loaded, addresses: &[usize]) -> Result<Self> {
         let start = |region: &Region| addresses[region.buffer.0].wrapping_add(region.offset);
         Ok(match (&step.work, loaded) {
             (Work::Kernel(launch), Loaded::Kernel(function)) => {
                 Self::Kernel(BoundKernel::new(plan, step, launch, function, addresses))
             }
+            (Work::Library(call), _) => Self::Library(call.bound(addresses)?),
             (&Work::Fill(byte), _) => Self::Fill { to: start(&step.writes[0]), byte, bytes: step.writes[0].run_bytes },
             (Work::Copy, _) => {
                 Self::Copy { to: start(&step.writes[0]), from: start(&step.reads[0]), bytes: step.writes[0].run_bytes }
@@ -49,6 +51,7 @@ impl<'a> Bound<'a> {
         unsafe {
             match *self {
                 Self::Kernel(ref kernel) => stream.launch(&kernel.launch()),
+                Self::Library(ref call) => stream.call(call),
                 Self::Fill { to, byte, bytes } => stream.fill(to, byte, bytes),
                 Self::Copy { to, from, bytes } => stream.copy(to, from, bytes),
             }

@@ -5,6 +5,7 @@
 
 mod binding;
 mod branches;
+mod call;
 mod code;
 mod dump;
 mod early;
@@ -20,6 +21,7 @@ mod race;
 mod recording;
 mod sample;
 mod schedule;
+mod select;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -36,4 +38,5 @@ pub use layout::Layout;
 pub use place::Placement;
 pub use program::{Options, Program};
 pub use schedule::{Action, Schedule};
+pub use select::select;
 pub use tune::tune;

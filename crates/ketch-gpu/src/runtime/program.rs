@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use ketch_device::{Cache, Device, Function, Memory, MemoryKind, Waiting};
 
 use super::code::distinct_kernels;
-use super::{Code, Compiler, Error, Instance, Layout, Progress, Result};
+use super::{Code, Compiler, Error, Instance, Layout, Progress, Result, select};
 use crate::plan::{BufferKind, Plan, Step};
 
 /// How to prepare and run a plan.
@@ -58,7 +58,8 @@ pub(super) enum Loaded {
 
 impl Program {
     /// Lays a plan out, compiles and loads its kernels, and uploads its constants.
-    pub fn new(device: &Device, plan: Plan, options: &Options, progress: Progress<'_>) -> Result<Self> {
+    pub fn new(device: &Device, mut plan: Plan, options: &Options, progress: Progress<'_>) -> Result<Self> {
+        select(device, &mut plan)?;
         Self::with_layout(device, Layout::new(plan, options.streams)?, options, progress)
     }
 
@@ -113,9 +114,9 @@ impl Program {
         &self.0.code
     }
 
-    /// The number of kernels that a run launches.
+    /// The number of kernels that a run launches, counting a library call as one.
     pub fn kernels(&self) -> usize {
-        self.plan().steps.iter().filter_map(Step::launch).count()
+        self.plan().steps.iter().filter(|step| step.launch().is_some() || step.call().is_some()).count()
     }
 }
 

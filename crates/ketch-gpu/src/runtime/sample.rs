@@ -23,8 +23,9 @@ pub(super) struct Sample(Vec<Tensor>);
 impl Sample {
     /// Runs the step over poisoned memory. `dtypes` gives each buffer's element type.
     pub fn of_run(instance: &Instance, step: &Step, function: &Loaded, dtypes: &[DType]) -> Result<Self> {
-        let windows: Vec<_> =
-            step.writes.iter().flat_map(|region| windows(region).map(move |window| (region, window))).collect();
+        let workspace = step.call().and_then(|call| call.operands.workspace).map(|(buffer, _)| buffer);
+        let results = step.writes.iter().filter(|region| Some(region.buffer) != workspace);
+        let windows: Vec<_> = results.flat_map(|region| windows(region).map(move |window| (region, window))).collect();
         for (region, window) in &windows {
             // The gaps between runs belong to other values.
             let mut bytes = instance.read(region, window)?;

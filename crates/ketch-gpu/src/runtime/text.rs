@@ -39,6 +39,7 @@ impl Display for Work {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Kernel(launch) => write!(f, "kernel {}", launch.kernel.entry),
+            Self::Library(call) => call.fmt(f),
             Self::Fill(byte) => write!(f, "fill with {byte:#04x}"),
             Self::Copy => f.write_str("copy"),
             Self::Host(call) => write!(f, "call {} on the host", call.custom.name),

@@ -2,16 +2,18 @@
 //!
 //! Every rival is first checked against the step that it would replace, and timed alone. Alone, its weights and code
 //! are always cached and its neighbours are itself, so the best few are then timed again inside the whole plan.
+//! A library's call is a rival like any other, except that it is passed over if it is missing, refuses or is wrong.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use ketch_device::{Device, Key};
+use ketch_device::{Device, Key, Library};
 use ketch_ir::Tensor;
 
 use super::program::{Loaded, load};
 use super::sample::Sample;
-use super::{Error, Instance, Options, Program, Progress, Result};
+use super::select::Selector;
+use super::{Error, Instance, Options, Program, Progress, Result, select};
 use crate::plan::{Choices, Plan, Port, Step};
 
 /// Rivals of each kind of step that are timed inside the plan.
@@ -21,18 +23,90 @@ const SPAN: Duration = Duration::from_micros(120);
 const PLAN_SPAN: Duration = Duration::from_micros(800);
 
 /// The plan with the quickest of each step's choices. The outcome is cached.
-pub fn tune(device: &Device, choices: Choices, options: &Options, progress: Progress<'_>) -> Result<Plan> {
+pub fn tune(device: &Device, mut choices: Choices, options: &Options, progress: Progress<'_>) -> Result<Plan> {
     let key = key(device, &choices)?;
     let cached = options.cache.get(&key).and_then(|bytes| serde_json::from_slice(&bytes).ok());
-    let picks = match cached {
-        Some(picks) => picks,
+    let picks = match cached.filter(|(_, libraries): &Outcome| still_holds(device, libraries)) {
+        Some((picks, _)) => picks,
         None => {
-            let picks = Tuner::new(device, &choices, options, progress)?.picks()?;
-            options.cache.put(&key, &serde_json::to_vec(&picks).unwrap_or_default());
+            let kind_of = kinds(&choices);
+            let usable = settle(device, &mut choices, &kind_of)?;
+            let picks = Tuner::new(device, &choices, kind_of, usable, options, progress)?.picks()?;
+            let outcome: Outcome = (picks.clone(), assumptions(device, &choices, &picks));
+            options.cache.put(&key, &serde_json::to_vec(&outcome).unwrap_or_default());
             picks
         }
     };
-    Ok(choices.picked(&picks))
+    let mut plan = choices.picked(&picks);
+    select(device, &mut plan)?;
+    Ok(plan)
+}
+
+/// Each step's pick, and what that assumes of the libraries.
+type Outcome = (Vec<usize>, Vec<Assumption>);
+
+/// A position in [`Library::ALL`], and that library's version unless it is missing.
+type Assumption = (usize, Option<String>);
+
+/// The libraries that were picked or missing. One that lost is left out, so that it need not be loaded again.
+fn assumptions(device: &Device, choices: &Choices, picks: &[usize]) -> Vec<Assumption> {
+    let assumption = |(position, library)| {
+        let uses = |step: &Step| step.call().is_some_and(|call| call.routine.library() == library);
+        let is_offered = (0..picks.len()).any(|step| choices.candidates(step).any(uses));
+        let version = is_offered.then(|| device.library_version(library).ok())?;
+        let is_picked = picks.iter().enumerate().any(|(step, &pick)| uses(choices.candidate(step, pick)));
+        (is_picked || version.is_none()).then_some((position, version))
+    };
+    Library::ALL.into_iter().enumerate().filter_map(assumption).collect()
+}
+
+fn still_holds(device: &Device, assumptions: &[Assumption]) -> bool {
+    assumptions.iter().all(|(position, version)| {
+        Library::ALL.get(*position).is_some_and(|&library| device.library_version(library).ok() == *version)
+    })
+}
+
+/// Numbers the steps, in order of first appearance, so that those which differ only in their buffers share a number.
+fn kinds(choices: &Choices) -> Vec<usize> {
+    let mut known = HashMap::new();
+    let kind = |step: usize| {
+        let (candidates, next) =
+            (choices.candidates(step).map(|step| identity(step).0).collect::<Vec<_>>(), known.len());
+        *known.entry(candidates).or_insert(next)
+    };
+    (0..choices.rivals.len()).map(kind).collect()
+}
+
+/// Finds the algorithm of every library candidate. Gives, for each kind of step, the candidates that are worth trying.
+fn settle(device: &Device, choices: &mut Choices, kind_of: &[usize]) -> Result<Vec<Vec<usize>>> {
+    let calls = choices.rivals.iter().flatten().filter_map(Step::call);
+    let mut selector = Selector::new(device, calls.map(|call| call.rank + 1).max().unwrap_or(1));
+    let (Plan { steps, buffers, .. }, mut usable) = (&mut choices.plan, Vec::new());
+    for ((step, rivals), &kind) in steps.iter_mut().zip(&mut choices.rivals).zip(kind_of) {
+        selector.settle(step, buffers)?;
+        let mut positions = vec![0];
+        for (rival, position) in rivals.iter_mut().zip(1..) {
+            match selector.settle(rival, buffers) {
+                Ok(is_distinct) => positions.extend(is_distinct.then_some(position)),
+                Err(lost @ Error::Device(ketch_device::Error::Lost(_))) => return Err(lost),
+                Err(why) => tracing::debug!("not trying {}: {why}", rival.name),
+            }
+        }
+        usable.extend((kind == usable.len()).then_some(positions));
+    }
+    Ok(usable)
+}
+
+/// The plan with room for any candidate: each step also holds what its library rivals touch.
+fn roomy(choices: &Choices) -> Plan {
+    let mut plan = choices.plan.clone();
+    for (step, rivals) in plan.steps.iter_mut().zip(&choices.rivals) {
+        for rival in rivals.iter().filter(|rival| rival.call().is_some()) {
+            step.reads.extend(&rival.reads);
+            step.writes.extend(&rival.writes);
+        }
+    }
+    plan
 }
 
 /// Of all that decides the outcome: the GPU, the compiler and every candidate.
@@ -61,31 +135,31 @@ struct Tuner<'a> {
     kinds: Vec<Vec<usize>>,
     /// By step.
     kind_of: Vec<usize>,
+    /// By kind: the positions of the candidates to try.
+    usable: Vec<Vec<usize>>,
     /// By kind and candidate.
     functions: Vec<Vec<Loaded>>,
 }
 
 impl<'a> Tuner<'a> {
-    fn new(device: &Device, choices: &'a Choices, options: &Options, progress: Progress<'_>) -> Result<Self> {
-        let (mut kinds, mut known) = (Vec::<Vec<usize>>::new(), HashMap::new());
-        let kind = |step: usize| {
-            let launches: Vec<_> = choices.candidates(step).map(|step| identity(step).0).collect();
-            let kind = *known.entry(launches).or_insert(kinds.len());
-            kinds.resize(kinds.len().max(kind + 1), Vec::new());
-            kinds[kind].push(step);
-            kind
-        };
-        let kind_of = (0..choices.rivals.len()).map(kind).collect();
-
-        let program =
-            Program::new(device, choices.plan.clone(), &Options { streams: 1, ..options.clone() }, &|_, _| ())?;
+    fn new(
+        device: &Device,
+        choices: &'a Choices,
+        kind_of: Vec<usize>,
+        usable: Vec<Vec<usize>>,
+        options: &Options,
+        progress: Progress<'_>,
+    ) -> Result<Self> {
+        let mut kinds = vec![Vec::new(); usable.len()];
+        kind_of.iter().enumerate().for_each(|(step, &kind)| kinds[kind].push(step));
+        let program = Program::new(device, roomy(choices), &Options { streams: 1, ..options.clone() }, &|_, _| ())?;
         let candidates: Vec<_> = kinds.iter().flat_map(|steps| choices.candidates(steps[0])).collect();
         let mut loaded = load(device, program.compiler(), &candidates, program.code(), progress)?.1.into_iter();
         let functions =
             kinds.iter().map(|steps| loaded.by_ref().take(1 + choices.rivals[steps[0]].len()).collect()).collect();
         let mut instance = program.instance()?;
         instance.upload(&choices.plan.inputs.iter().map(plausible_input).collect::<Result<Vec<_>>>()?)?;
-        Ok(Self { choices, instance, kinds, kind_of, functions })
+        Ok(Self { choices, instance, kinds, kind_of, usable, functions })
     }
 
     /// For each step, the position of its best candidate.
@@ -128,17 +202,23 @@ impl<'a> Tuner<'a> {
     /// A step's candidates, the quickest first.
     fn ranked(&self, step: usize) -> Result<Vec<usize>> {
         let (instance, functions) = (&self.instance, &self.functions[self.kind_of[step]]);
-        if functions.len() == 1 {
+        let usable = &self.usable[self.kind_of[step]];
+        if usable.len() == 1 {
             return Ok(vec![0]);
         }
         let first = &self.choices.plan.steps[step];
         let expected = Sample::of_run(instance, first, &functions[0], &self.choices.dtypes)?;
         let copies = copies_for(instance.measure(std::slice::from_ref(first), &functions[..1], 1)?, SPAN).max(2);
         let mut times = Vec::new();
-        for (position, candidate) in self.choices.candidates(step).enumerate() {
+        for (position, candidate) in usable.iter().map(|&position| (position, self.choices.candidate(step, position))) {
             if !Sample::of_run(instance, candidate, &functions[position], &self.choices.dtypes)?.agrees_with(&expected)
             {
-                return Err(Error::Plan(format!("{:?} and {:?} give different results", candidate.name, first.name)));
+                let difference = format!("{:?} and {:?} give different results", candidate.name, first.name);
+                if position == 0 || candidate.call().is_none() {
+                    return Err(Error::Plan(difference));
+                }
+                tracing::warn!("{difference}, so the former is not used");
+                continue;
             }
             let time = instance.measure(std::slice::from_ref(candidate), &functions[position..=position], copies)?;
             tracing::trace!(

@@ -55,6 +55,7 @@ pub fn step(plan: &Plan, step: &Step) -> Result<()> {
             }
             !reads.iter().chain(writes).any(is_on_host)
         }
+        (Work::Library(call), ..) => call.suits(plan, step),
         (Work::Fill(_), reads, writes) => matches!((reads, writes), ([], [to]) if to.runs == 1 && !is_on_host(to)),
         (Work::Copy, reads, writes) => {
             matches!((reads, writes), ([from], [to]) if from.runs == 1 && to.runs == 1 && from.run_bytes == to.run_bytes)

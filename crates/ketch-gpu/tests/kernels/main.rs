@@ -13,20 +13,26 @@ macro_rules! on_every_device {
 }
 
 mod layers;
+mod libraries;
 mod nvrtc;
 mod random;
 
 use ketch_device::Device;
 use ketch_gpu::plan::Plan;
 use ketch_gpu::runtime::{Options, Program};
-use ketch_gpu::{Precision, Settings};
+use ketch_gpu::{Libraries, Precision, Settings};
 use ketch_ir::{DType, Graph, Tensor};
 use ketch_testing::Case;
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
 fn settings(device: &Device, precision: Precision) -> Settings {
-    Settings { arch: device.facts().arch, multiprocessors: device.facts().multiprocessors, precision }
+    Settings {
+        arch: device.facts().arch,
+        multiprocessors: device.facts().multiprocessors,
+        precision,
+        libraries: Libraries::Never,
+    }
 }
 
 fn storage(precision: Precision) -> DType {

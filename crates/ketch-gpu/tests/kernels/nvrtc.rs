@@ -15,7 +15,12 @@ fn compiles_for(arch: &str) {
     for (number, case) in LAYERS.iter().map(|text| layer(text)).chain(random).enumerate() {
         let graph = optimized(&case.graph);
         for precision in [Precision::F16, [Precision::F32, Precision::Bf16][number % 2]] {
-            let settings = Settings { arch, multiprocessors: arch.typical_multiprocessors(), precision };
+            let settings = Settings {
+                arch,
+                multiprocessors: arch.typical_multiprocessors(),
+                precision,
+                libraries: Default::default(),
+            };
             let Ok(choices) = lower_with_rivals(&graph, &settings, 40) else { continue };
             let rivals = choices.rivals.iter().flat_map(|rivals| rivals.iter().rev().step_by(20));
             let steps: Vec<_> = choices.plan.steps.iter().chain(rivals).cloned().collect();

@@ -45,7 +45,7 @@ pub struct Component {
     pub status: Result<String>,
 }
 
-/// Looks for GPUs, drivers and compilers.
+/// Looks for GPUs, drivers, compilers and libraries.
 pub fn system() -> System {
     let count = Device::cuda_count().lift();
     let component = |name: &str, status| Component { name: name.to_owned(), status };
@@ -54,6 +54,7 @@ pub fn system() -> System {
         component("NVRTC", Toolchain::Nvrtc.version().lift()),
         component("C++ compiler, for sim", Toolchain::Host.version().lift()),
     ];
+    components.extend(Device::cuda_libraries().map(|(name, version)| component(name, version.lift())));
     let mut gpus = Vec::new();
     for index in 0..count.unwrap_or(0) {
         match describe(index) {
