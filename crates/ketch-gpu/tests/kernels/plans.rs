@@ -1,0 +1,155 @@
+//! What fusion, layout and precision make of small graphs. Each plan is also run, to show that it is right.
+
+use ketch_device::Device;
+use ketch_gpu::plan::{BufferKind, Plan, Work};
+use ketch_gpu::{Precision, lower};
+use ketch_ir::{DType, Tensor};
+use ketch_testing::Case;
+
+use crate::layers::layer;
+use crate::{optimized, run, run_plan, settings};
+
+const POINT: &str = "size=[1,1] strides=[1,1] dilations=[1,1] before=[0,0] groups=1";
+
+fn sim() -> Device {
+    Device::sim(Default::default())
+}
+
+fn checked_plan(text: &str) -> Plan {
+    let (device, case) = (sim(), layer(text).stored_as(DType::F16));
+    let plan = lower(&optimized(&case.graph), &settings(&device, Precision::F16)).unwrap();
+    case.check(|case| run_plan(&device, plan.clone(), &case.inputs));
+    plan
+}
+
+fn entries(plan: &Plan) -> Vec<&str> {
+    plan.steps
+        .iter()
+        .map(|step| if let Work::Kernel(launch) = &step.work { launch.kernel.entry.as_str() } else { "" })
+        .collect()
+}
+
+/// The type and shape of each buffer in the arena.
+fn scratch(plan: &Plan) -> Vec<&str> {
+    let buffers = plan.buffers.iter().filter(|buffer| matches!(buffer.kind, BufferKind::Scratch));
+    buffers.map(|buffer| buffer.name.split(' ').nth(1).unwrap()).collect()
+}
+
+#[test]
+fn slices_and_concatenations_need_no_copy() {
+    let plan = checked_plan(&format!(
+        r#"%x = input "x" : f32[1,8,6,6]
+           %w1 = input "w1" : f32[32,8,1,1]
+           %w2 = input "w2" : f32[16,16,1,1]
+           %w3 = input "w3" : f32[8,48,1,1]
+           %a = conv %x, %w1 {POINT} : f32[1,32,6,6]
+           %half = slice %a starts=[0,16,0,0] steps=[1,1,1,1] : f32[1,16,6,6]
+           %b = conv %half, %w2 {POINT} : f32[1,16,6,6]
+           %t = tanh %b : f32[1,16,6,6]
+           %r = add %t, %half : f32[1,16,6,6]
+           %c = concat %a, %r axis=1 : f32[1,48,6,6]
+           %y = conv %c, %w3 {POINT} : f32[1,8,6,6]
+           output "y" = %y"#
+    ));
+    assert_eq!(entries(&plan), ["product"; 3]);
+    assert_eq!(scratch(&plan), ["f16[1,48,6,6]"]);
+    // Channels are last, so the second part is the last 16 of every pixel's 48.
+    let part = plan.steps[1].writes[0];
+    assert_eq!((part.offset, part.run_bytes, part.stride, part.runs), (64, 32, 96, 36));
+}
+
+#[test]
+fn an_upsampled_part_is_never_made() {
+    let plan = checked_plan(&format!(
+        r#"%x = input "x" : f32[1,8,3,3]
+           %z = input "z" : f32[1,8,6,6]
+           %w1 = input "w1" : f32[16,8,1,1]
+           %w2 = input "w2" : f32[8,32,1,1]
+           %a = conv %x, %w1 {POINT} : f32[1,16,3,3]
+           %b = conv %z, %w1 {POINT} : f32[1,16,6,6]
+           %r = reshape %a : f32[1,16,3,1,3,1]
+           %u = broadcast %r : f32[1,16,3,2,3,2]
+           %up = reshape %u : f32[1,16,6,6]
+           %c = concat %up, %b axis=1 : f32[1,32,6,6]
+           %y = conv %c, %w2 {POINT} : f32[1,8,6,6]
+           output "y" = %y"#
+    ));
+    assert_eq!(entries(&plan), ["product"; 3]);
+    assert_eq!(scratch(&plan).len(), 2);
+}
+
+#[test]
+fn squares_that_would_overflow_stay_wide() {
+    let plan = checked_plan(
+        r#"%x = input "x" : f32[8,64]
+           %w = input "w" : f32[64,64]
+           %k = constant [4000.0] : f32[1,1]
+           %big = broadcast %k : f32[8,64]
+           %p = matmul %x, %w : f32[8,64]
+           %q = mul %p, %p : f32[8,64]
+           %s = mul %q, %big : f32[8,64]
+           %t = mul %s, %big : f32[8,64]
+           %y = reduce %t kind=sum axes=[1] : f32[8,1]
+           output "y" = %y"#,
+    );
+    assert_eq!(entries(&plan), ["product", "reduce"]);
+    assert_eq!(scratch(&plan), ["f32[8,64]"]);
+}
+
+#[test]
+fn a_backward_slice_of_a_reshape_is_addressed_rightly() {
+    checked_plan(
+        r#"%x = input "x" : f32[2,33,8,5]
+           %y = slice %x starts=[0,32,0,0] steps=[1,-1,1,2] : f32[2,18,8,3]
+           %z = slice %x starts=[1,0,0,0] steps=[-1,1,1,1] : f32[2,33,8,4]
+           output "y" = %y
+           output "z" = %z"#,
+    );
+}
+
+#[test]
+fn kernels_serve_other_values_of_a_free_dimension() {
+    let sources = |length: usize| {
+        let text = format!(
+            r#"dim n = {length}
+               %x = input "x" : f32[n,64]
+               %t = tanh %x : f32[n,64]
+               %y = normalize %t axes=[1] center=true epsilon=1e-5 : f32[n,64]
+               output "y" = %y"#
+        );
+        let (device, case) = (sim(), Case::from_text(&text));
+        let plan = lower(&case.graph, &settings(&device, Precision::F32)).unwrap();
+        case.check(|case| run_plan(&device, plan.clone(), &case.inputs));
+        let source = |work: &Work| if let Work::Kernel(launch) = work { Some(launch.kernel.clone()) } else { None };
+        plan.steps.iter().map(|step| source(&step.work)).collect::<Vec<_>>()
+    };
+    assert_eq!(sources(21), sources(37));
+}
+
+#[test]
+fn an_index_out_of_range_is_an_error() {
+    let mut case = Case::from_text(
+        r#"%x = input "x" : f32[10,4]
+           %i = input "i" : i64[2,1]
+           %y = gather %x, %i sources=[index0,axis1] : f32[2,4] from "Gather"
+           output "y" = %y"#,
+    );
+    for index in [10, -11, 1i64 << 32] {
+        case.inputs[1] = Tensor::new(&[2, 1], &[0, index]).unwrap();
+        let error = run(&sim(), &case.graph, &case, Precision::F32).unwrap_err();
+        assert_eq!(error.to_string(), "Gather: an index is out of range");
+    }
+}
+
+#[test]
+fn weights_beyond_float16_are_refused() {
+    let weights = vec!["70000.0"; 16].join(", ");
+    let case = Case::from_text(&format!(
+        r#"%x = input "x" : f32[4,4]
+           %w = constant [{weights}] : f32[4,4]
+           %y = matmul %x, %w : f32[4,4]
+           output "y" = %y"#
+    ));
+    let error = run(&sim(), &case.graph, &case, Precision::F16).unwrap_err();
+    assert!(error.to_string().contains("exceed the range of float16"), "{error}");
+}
