@@ -3,22 +3,34 @@
 // The stages form a ring. Each has a barrier that fills when its slab has landed, and one that fills when it has been
 // multiplied. The copy engine brings the weights. A block stays for many tiles, so that the next tile's slabs arrive
 // during this one's epilogue. If WORKER_REGISTERS is not zero, the loaders give up registers to the multiplying warps.
+// If PAIRED, a cluster's two blocks take tiles one above the other, and each fetches half of the weights for both.
 
-constexpr u32 BARRIER_BYTES = 8;
+constexpr u32 BARRIER_BYTES = 8, PARTNERS = PAIRED ? 2 : 1;
+constexpr bool CLUSTERED = SPLIT > 1 || PAIRED;
 
 struct Barrier {
     u32 address;
 
     DEVICE void reset(u32 arrivals) const { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory"); }
     DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory"); }
+    DEVICE void arrive_in_block(u32 rank) const {
+        asm volatile("{\n.reg .b32 at;\nmapa.shared::cluster.u32 at, %0, %1;\nmbarrier.arrive.shared::cluster.b64 _, [at];\n}"
+                     ::"r"(address), "r"(rank) : "memory");
+    }
     // Arrives once this thread's asynchronous copies so far have landed.
     DEVICE void arrive_after_copies() const { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory"); }
 
     // Has the copy engine bring some bytes, and arrive when they have landed.
-    DEVICE void arrive_after_bulk_copy(void* shared, const void* global, u32 bytes) const {
+    DEVICE void arrive_after_bulk_copy(char* shared, const char* global, u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+#if PAIRED
+        const u32 half = block_z() * (bytes / 2);
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+                     ::"r"(shared_address(shared + half)), "l"(global + half), "r"(bytes / 2), "r"(address), "h"((u16)3) : "memory");
+#else
         asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                      ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(address) : "memory");
+#endif
     }
 
     // Waits until the barrier has filled for the round of this parity.
@@ -43,10 +55,16 @@ struct Ring {
 DEVICE Offset first_slab(const Arguments& args) { return cluster_rank() * STEPS; }
 DEVICE Offset own_slabs(const Arguments& args) { return SLABS % SPLIT == 0 ? STEPS : lesser<Offset>(STEPS, SLABS - first_slab(args)); }
 
+// The tile for this block among a cluster's work. There are TILES of those.
+DEVICE Tile own_tile(const Arguments& args, Offset number) {
+    const Offset across = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
+    return Tile(args, PAIRED ? (number / across * 2 + block_z()) * across + number % across : number);
+}
+
 // Calls visit(tile, is_first) for each of this block's tiles. TILE_STRIDE is zero if it has only one.
 template <class Visit> DEVICE void each_tile(const Arguments& args, Visit visit) {
     Offset number = block_x();
-    NO_UNROLL do visit(Tile(args, number), number == block_x());
+    NO_UNROLL do visit(own_tile(args, number), number == block_x());
     while (TILE_STRIDE && (number += TILE_STRIDE) < TILES);
 }
 
@@ -57,11 +75,10 @@ DEVICE void copy_weights(const Arguments& args, const Tile& tile, const Ring& ri
 
 DEVICE void load_tiles(const Arguments& args) {
     // Weights do not depend on the previous kernel, so the first ones arrive while it still runs.
-    const Tile first(args, block_x());
+    const Tile first = own_tile(args, block_x());
     if (loader_index() < lesser<Offset>(STAGES, own_slabs(args))) copy_weights(args, first, Ring{loader_index()}, loader_index());
     prefetch_weights(args, first, first_slab(args));
     load_left<true>(args, first, nullptr, first_slab(args));
-    if (SPLIT > 1) cluster_wait();
     wait_for_previous_kernel();
 
     Ring ring;
@@ -85,17 +102,18 @@ DEVICE void load_tiles(const Arguments& args) {
     // A thread's copies must not outlive it.
     commit_copies();
     wait_for_copies<0>();
-    // The barrier at which partial sums are exchanged counts every thread.
-    if (SPLIT > 1) cluster_arrive(), cluster_wait();
+    // The workers' last cluster barrier counts every thread.
+    if (CLUSTERED) cluster_arrive(), cluster_wait();
 }
 
 DEVICE void multiply_tiles(const Arguments& args) {
     Sums sums(shuffle_bits(thread_index() / LANES, 0));
     Ring ring, previous;
     const auto release_previous = [&] {
-        if (!RESIDENT && thread_index() % LANES == 0) previous.multiplied().arrive();
+        if (RESIDENT || thread_index() % LANES >= PARTNERS) return;
+        if (PAIRED) previous.multiplied().arrive_in_block(thread_index() % LANES);
+        else previous.multiplied().arrive();
     };
-    if (SPLIT > 1) cluster_wait();
     each_tile(args, [&](const Tile& tile, bool is_first) {
         Epilogue epilogue;
         epilogue.locate(args, tile, sums);
@@ -115,18 +133,20 @@ DEVICE void multiply_tiles(const Arguments& args) {
         release_previous();
         epilogue.store(args, tile, sums);
     });
+    // A block must not end while its partner can still reach it.
+    if (PAIRED) cluster_arrive(), cluster_wait();
 }
 
 KERNEL(THREADS, BLOCKS) void product_pipelined(const Arguments args) {
     release_next_kernel();
-    if (SPLIT > 1) cluster_arrive();
     if (thread_index() < STAGES) {
         const Ring ring = {thread_index()};
         ring.loaded().reset(LOADERS + 1);
-        ring.multiplied().reset(WORKERS / LANES);
+        ring.multiplied().reset(PARTNERS * WORKERS / LANES);
         publish_slabs();
     }
-    sync_block();
+    if (CLUSTERED) cluster_arrive(), cluster_wait();
+    else sync_block();
     if (thread_index() >= WORKERS) {
 #if WORKER_REGISTERS
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));

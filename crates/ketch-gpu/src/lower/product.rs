@@ -61,6 +61,7 @@ impl Lowering<'_> {
             rows: product.rows.hint() as usize,
             columns: product.columns.hint() as usize,
             depth: product.depth.hint() as usize,
+            rows_vary: product.rows.as_fixed().is_none(),
             depth_varies: product.depth.as_fixed().is_none(),
             has_weights: matches!(right, Supply::Packed),
             computed_width: [&left, &right]
@@ -146,12 +147,14 @@ impl Lowering<'_> {
             ("INSTRUCTION_COLUMNS", tile.columns / tile.warps_across),
             ("MULTIPLIES_IN_BACKGROUND", (tile.unit == Unit::Warpgroup).into()),
         ]);
-        let tiles = &product.batch * product.rows.ceil_div(tile.rows) * product.columns.ceil_div(tile.columns);
-        let staying = tile.staying_blocks(problem, &settings);
+        let cluster_rows = tile.rows * if tile.paired { 2 } else { 1 };
+        let tiles = &product.batch * product.rows.ceil_div(cluster_rows) * product.columns.ceil_div(tile.columns);
+        let staying = tile.staying_clusters(problem, &settings);
         let (entry, kernel) = if tile.loaders > 0 {
             let (loader_registers, worker_registers) = tile.shifted_registers().unwrap_or_default();
             source.define_sizes(&[("TILES", &tiles)]);
             source.define_counts(&[
+                ("PAIRED", tile.paired.into()),
                 ("TILE_STRIDE", staying.unwrap_or(0)),
                 ("BARRIERS_OFFSET", tile.barriers_offset()),
                 ("LOADER_REGISTERS", loader_registers),
@@ -163,9 +166,9 @@ impl Lowering<'_> {
             ("product", KERNEL)
         };
         let geometry = Geometry {
-            grid: [staying.map_or(tiles.clone(), |blocks| tiles.lesser(blocks)), 1.into(), tile.split.into()],
+            grid: [staying.map_or(tiles.clone(), |blocks| tiles.lesser(blocks)), 1.into(), tile.cluster().into()],
             threads: tile.threads(),
-            cluster: tile.split,
+            cluster: tile.cluster(),
             shared_bytes: tile.shared_bytes(),
         };
         let multiply = if tile.unit == Unit::Warpgroup { MULTIPLY_WARPGROUP } else { MULTIPLY_WARP };

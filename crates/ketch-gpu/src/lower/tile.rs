@@ -12,6 +12,8 @@ pub struct Problem {
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
+    /// Whether the kernel must serve other numbers of rows too.
+    pub rows_vary: bool,
     /// Whether the kernel must serve other depths too.
     pub depth_varies: bool,
     /// Whether the right operand can be loaded before the previous kernel ends.
@@ -46,6 +48,8 @@ pub struct Tile {
     pub stage_slabs: usize,
     /// Threads that only load. With any, the kernel is `product_pipelined.cu`.
     pub loaders: usize,
+    /// Whether two blocks of a pipelined kernel share the fetching of their weights.
+    pub paired: bool,
 }
 
 /// Rows, columns, and warps down, across and deep.
@@ -128,6 +132,11 @@ impl Tile {
         if self.loaders > 0 { self.loaders } else { self.workers() }
     }
 
+    /// The blocks in a cluster.
+    pub fn cluster(&self) -> usize {
+        if self.paired { 2 } else { self.split }
+    }
+
     /// The number of partial sums that make each result.
     pub fn parts(&self) -> usize {
         self.split * self.warps_deep
@@ -140,13 +149,15 @@ impl Tile {
 
     /// Whether no stage is used twice.
     pub fn is_resident(&self, problem: &Problem, settings: &Settings) -> bool {
-        !problem.depth_varies && self.steps(problem) <= self.stages && self.staying_blocks(problem, settings).is_none()
+        !problem.depth_varies
+            && self.steps(problem) <= self.stages
+            && self.staying_clusters(problem, settings).is_none()
     }
 
-    /// The size of the grid, if its blocks each stay for several tiles.
-    pub fn staying_blocks(&self, problem: &Problem, settings: &Settings) -> Option<usize> {
+    /// The number of clusters, if they each stay for several tiles.
+    pub fn staying_clusters(&self, problem: &Problem, settings: &Settings) -> Option<usize> {
         let places = settings.multiprocessors * self.blocks_per_multiprocessor(problem, settings);
-        (self.loaders > 0 && self.split == 1 && self.blocks(problem) > places).then_some(places)
+        (self.loaders > 0 && self.split == 1 && self.blocks(problem) > places).then_some(places / self.cluster())
     }
 
     fn slab_bytes(&self) -> usize {
@@ -195,7 +206,7 @@ impl Tile {
 
     /// The blocks that the compiler must leave room for.
     pub fn promised_blocks(&self, problem: &Problem, settings: &Settings) -> usize {
-        let most = if self.staying_blocks(problem, settings).is_some() { 4 } else { 2 };
+        let most = if self.staying_clusters(problem, settings).is_some() { 4 } else { 2 };
         self.blocks_per_multiprocessor(problem, settings).min(most)
     }
 
@@ -244,6 +255,7 @@ impl Problem {
                     stages: 1,
                     stage_slabs: 1,
                     loaders,
+                    paired: false,
                 };
                 let own = slabs.div_ceil(split);
                 if split > 1
@@ -261,7 +273,12 @@ impl Problem {
                 }
             }
         }
-        tiles
+        let can_pair = |tile: &&Tile| {
+            let is_worth_it = tile.loaders > 0 && tile.split == 1 && tile.columns >= 128 && slabs >= 4;
+            is_worth_it && !self.rows_vary && self.rows.div_ceil(tile.rows).is_multiple_of(2)
+        };
+        let pairs: Vec<_> = tiles.iter().filter(can_pair).map(|&tile| Tile { paired: true, ..tile }).collect();
+        [tiles, pairs].concat()
     }
 
     /// Fills a budget of shared memory with stages, for a block that has `own` slabs.
@@ -297,7 +314,9 @@ impl fmt::Display for Tile {
         let unit = match (self.unit, self.loaders) {
             (Unit::Warp, _) => "mma".to_owned(),
             (Unit::Warpgroup, 0) => "wgmma".to_owned(),
-            (Unit::Warpgroup, loaders) => format!("{loaders} loaders, wgmma"),
+            (Unit::Warpgroup, loaders) => {
+                format!("{loaders} loaders, {}wgmma", if self.paired { "paired " } else { "" })
+            }
         };
         write!(
             f,

@@ -16,7 +16,8 @@ impl Problem {
         tiles.sort_by(|a, b| a.1.total_cmp(&b.1));
         let mut seen = HashMap::new();
         let appeal = |(tile, microseconds): (Tile, f64)| {
-            let earlier = seen.entry((tile.unit, tile.rows, tile.columns, tile.loaders > 0)).or_insert(-1.0);
+            let earlier =
+                seen.entry((tile.unit, tile.rows, tile.columns, tile.loaders > 0, tile.paired)).or_insert(-1.0);
             *earlier += 1.0;
             (microseconds * (1.0 + SAMENESS * *earlier), tile, microseconds)
         };
@@ -40,7 +41,8 @@ impl Problem {
             None if self.has_window => 3.5,
             None => 3.0,
         };
-        let loads = blocks * slabs * rows * per_row + (blocks * slabs - early.min(slabs)) * columns * 2.8;
+        let loads = blocks * slabs * rows * per_row
+            + (blocks * slabs - early.min(slabs)) * columns * if tile.paired { 2.0 } else { 2.8 };
         let reads = match tile.unit {
             Unit::Warp => rows * tile.warps_across as f64 + columns * tile.warps_down as f64,
             Unit::Warpgroup => rows * tile.warps_across as f64 + columns * rows / 64.0,

@@ -36,9 +36,9 @@ pub const LAYERS: &[&str] = &[
        %y = conv %x, %w size=[8,8] strides=[8,8] dilations=[1,1] before=[0,0] groups=1 : f16[1,40,4,6]
        output "y" = %y"#,
     // Wide and deep enough for the largest tiles, and for stages to be used again.
-    r#"%x = input "x" : f16[130,904]
+    r#"%x = input "x" : f16[230,904]
        %w = input "w" : f16[904,264]
-       %y = matmul %x, %w : f16[130,264]
+       %y = matmul %x, %w : f16[230,264]
        output "y" = %y"#,
     // More tiles than the GPU has places, so that blocks stay for several.
     r#"%x = input "x" : f16[70000,24]
