@@ -28,6 +28,18 @@ struct Tile {
 
 DEVICE u32 cluster_rank() { return SPLIT > 1 ? block_z() : 0; }
 
+// The partial sums are followed by the mailbox that counts them in.
+DEVICE void* mailbox() { return shared_memory() + PARTIAL_OFFSET + PARTS * OWN_ROWS * PARTIAL_PITCH * sizeof(float); }
+
+// Tells the cluster that this block is ready for partial sums. A `cluster_wait` must come before they are sent.
+DEVICE void join_cluster(const Arguments& args, const Tile& tile) {
+#if SPLIT > 1
+    const Offset rows = lesser<Offset>(TILE_ROWS, ROWS - tile.first_row), before = lesser<Offset>(rows, cluster_rank() * OWN_ROWS);
+    if (thread_index() == 0) open_mailbox(mailbox(), PARTS * lesser<Offset>(OWN_ROWS, rows - before) * TILE_COLUMNS * sizeof(float));
+    cluster_arrive();
+#endif
+}
+
 struct Epilogue {
     Result results[2][BATCH];
     bool real[2][BATCH];
@@ -50,7 +62,7 @@ struct Epilogue {
         EACH(BATCH) if (batch * BATCH + e < SLOTS) results[batch % 2][e].fetch(args);
     }
 
-    // Follows `locate` and `fetch`. With a split, every block of the cluster must be known to be running.
+    // Follows `locate` and `fetch`.
     DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) {
         float* partial = (float*)(shared_memory() + PARTIAL_OFFSET);
         if (PARTS > 1) exchange(args, tile, sums, partial);
@@ -77,15 +89,14 @@ struct Epilogue {
                 float values[4];
                 EACH(4) values[e] = sums.element(run, half + e);
 #if SPLIT > 1
-                store_in_cluster(to + half, row / OWN_ROWS, values);
+                store_in_cluster(to + half, row / OWN_ROWS, values, mailbox());
 #else
                 store_pack<4>(to + half, values);
 #endif
             }
         }
 #if SPLIT > 1
-        cluster_arrive();
-        cluster_wait();
+        wait_for_mail(mailbox());
 #else
         sync_block();
 #endif

@@ -3,10 +3,8 @@
 
 KERNEL(THREADS, BLOCKS) void product(const Arguments args) {
     release_next_kernel();
-#if SPLIT > 1
-    cluster_arrive();
-#endif
     const Tile tile(args, block_x());
+    join_cluster(args, tile);
     const Offset first_slab = cluster_rank() * STEPS * STAGE_SLABS;
     const auto stage = [&](Offset step) { return shared_memory() + step % STAGES * STAGE_SLABS * SLAB_BYTES; };
     const auto load = [&](Offset step, bool left, bool right) {

@@ -6,7 +6,6 @@
 // If PAIRED, a cluster's two blocks take tiles one above the other, and each fetches half of the weights for both.
 
 constexpr u32 BARRIER_BYTES = 8, PARTNERS = PAIRED ? 2 : 1;
-constexpr bool CLUSTERED = SPLIT > 1 || PAIRED;
 
 struct Barrier {
     u32 address;
@@ -79,6 +78,7 @@ DEVICE void load_tiles(const Arguments& args) {
     if (loader_index() < lesser<Offset>(STAGES, own_slabs(args))) copy_weights(args, first, Ring{loader_index()}, loader_index());
     prefetch_weights(args, first, first_slab(args));
     load_left<true>(args, first, nullptr, first_slab(args));
+    if (SPLIT > 1) cluster_wait();
     wait_for_previous_kernel();
 
     Ring ring;
@@ -103,7 +103,7 @@ DEVICE void load_tiles(const Arguments& args) {
     commit_copies();
     wait_for_copies<0>();
     // The workers' last cluster barrier counts every thread.
-    if (CLUSTERED) cluster_arrive(), cluster_wait();
+    if (PAIRED) cluster_arrive(), cluster_wait();
 }
 
 DEVICE void multiply_tiles(const Arguments& args) {
@@ -118,6 +118,7 @@ DEVICE void multiply_tiles(const Arguments& args) {
         Epilogue epilogue;
         epilogue.locate(args, tile, sums);
         sums.clear();
+        if (SPLIT > 1) cluster_wait();
         if (is_first) wait_for_previous_kernel();
         epilogue.fetch(args);
         NO_UNROLL for (Offset slab = 0; slab < own_slabs(args); slab++) {
@@ -145,8 +146,11 @@ KERNEL(THREADS, BLOCKS) void product_pipelined(const Arguments args) {
         ring.multiplied().reset(PARTNERS * WORKERS / LANES);
         publish_slabs();
     }
-    if (CLUSTERED) cluster_arrive(), cluster_wait();
-    else sync_block();
+    join_cluster(args, own_tile(args, block_x()));
+    if (PAIRED) cluster_arrive();
+    sync_block();
+    // A pair's first copies already count on each other's barriers.
+    if (PAIRED) cluster_wait();
     if (thread_index() >= WORKERS) {
 #if WORKER_REGISTERS
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));

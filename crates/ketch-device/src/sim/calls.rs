@@ -55,6 +55,7 @@ struct Calls {
     commit_copies: extern "C" fn(),
     wait_for_copies: extern "C" fn(u32),
     store_in_cluster: extern "C" fn(usize, u32, &[f32; 4]),
+    received_bytes: extern "C" fn() -> u32,
 }
 
 /// Defines the functions that kernels call, each with the calling thread at hand, and the table of them.
@@ -86,6 +87,7 @@ calls! {
     fn store_in_cluster(shared: usize, rank: u32, values: &[f32; 4]) {
         thread.store_in_cluster(shared, rank as usize, *values)
     }
+    fn received_bytes() -> u32 { thread.block().received.get() }
 }
 
 unsafe extern "C" fn fail(what: *const c_char, line: u32) {

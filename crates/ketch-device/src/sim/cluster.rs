@@ -28,6 +28,8 @@ pub struct Block {
     pub shared: Range<usize>,
     /// How many cluster barriers it must pass, for others' stores to have landed before it ends.
     pub must_pass: Cell<u32>,
+    /// The bytes that the cluster has stored to it.
+    pub received: Cell<u32>,
 }
 
 /// The stacks and shared memory of one cluster at a time. Pages that are never touched cost nothing.
@@ -73,7 +75,12 @@ pub fn run(grid: &Grid, first: [u32; 3], workspace: &mut Workspace, random: &mut
         .map(|rank| {
             let shared = start + rank * shared_stride;
             let position = [first[0], first[1], first[2] + rank as u32];
-            Block { position, shared: shared..shared + grid.shared_bytes, must_pass: Cell::new(0) }
+            Block {
+                position,
+                shared: shared..shared + grid.shared_bytes,
+                must_pass: Cell::new(0),
+                received: Cell::new(0),
+            }
         })
         .collect();
     let stack = |thread: usize| {

@@ -231,6 +231,7 @@ impl<'a> Thread<'a> {
             }
             target.must_pass.set(target.must_pass.get().max(self.arrivals.get() + 1));
         }
+        target.received.set(target.received.get() + 16);
         // SAFETY: every block's shared memory has the same size, and only this host thread uses the cluster's.
         unsafe { ptr::write((at - self.shared.start + target.shared.start) as *mut [f32; 4], values) };
     }

@@ -30,13 +30,14 @@ fn broken_rules_are_errors() {
         (EARLY, "", "never waits"),
         (EARLY, "u32 v = in[t]; wait_for_previous_kernel(); out[t] = v;", "reads memory that is not constant before"),
         (EARLY, "out[t] = 0; wait_for_previous_kernel();", "writes memory that is not constant before"),
-        (PAIR, "store_in_cluster(shared, 1 - block_z(), {0, 0, 0, 0});", "before a cluster barrier"),
+        (PAIR, "store_in_cluster(shared, 1 - block_z(), {0, 0, 0, 0}, shared + 4);", "before a cluster barrier"),
         (
             PAIR,
-            "cluster_arrive(); cluster_wait(); store_in_cluster(shared, 1 - block_z(), {0, 0, 0, 0});",
+            "cluster_arrive(); cluster_wait(); store_in_cluster(shared, 1 - block_z(), {0, 0, 0, 0}, shared + 4);",
             "may end before",
         ),
         (PAIR, "if (block_z()) { cluster_arrive(); cluster_wait(); }", "divergent barrier"),
+        (PAIR, "if (t == 0) open_mailbox(shared, 16); wait_for_mail(shared);", "other than the bytes"),
         (PAIR, "cluster_wait();", "not every thread has arrived"),
     ] {
         let result = Kernel { body, ..kernel }.run(&device, &[0; 64], 64);

@@ -68,8 +68,9 @@ fn a_graph_forks_and_joins(device: &Device) {
 
 /// With both launch attributes where the device has them, since an update must keep those.
 fn a_graph_takes_new_arguments(device: &Device) {
-    let body = "wait_for_previous_kernel(); cluster_arrive(); cluster_wait();
-        store_in_cluster(shared + 4 * t, 1 - block_z(), {(float)in[t]}); cluster_arrive(); cluster_wait();
+    let body = "if (t == 0) open_mailbox(shared + 128, 512);
+        wait_for_previous_kernel(); cluster_arrive(); cluster_wait();
+        store_in_cluster(shared + 4 * t, 1 - block_z(), {(float)in[t]}, shared + 128); wait_for_mail(shared + 128);
         if (block_z()) out[t] += float_of(shared[4 * t]);";
     let kernel =
         if device.facts().arch.has_clusters() { Kernel { body, grid: [1, 1, 2], cluster: 2, ..ADD } } else { ADD };

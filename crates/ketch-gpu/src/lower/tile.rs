@@ -113,6 +113,7 @@ const PIPELINED_SHAPES: &[([usize; 5], usize)] = &[
     ([192, 128, 12, 1, 1], 128),
     ([256, 64, 16, 1, 1], 256),
 ];
+const MAILBOX_BYTES: usize = 8;
 const REGISTERS: usize = 65536;
 /// Two for each stage of a pipelined kernel.
 const BARRIER_BYTES: usize = 8;
@@ -165,7 +166,8 @@ impl Tile {
     }
 
     fn partial_bytes(&self) -> usize {
-        if self.parts() == 1 { 0 } else { self.parts() * self.rows.div_ceil(self.split) * (self.columns + 4) * 4 }
+        let sums = self.parts() * self.rows.div_ceil(self.split) * (self.columns + 4) * 4;
+        if self.parts() == 1 { 0 } else { sums + MAILBOX_BYTES }
     }
 
     /// Partial sums reuse the stages, unless other blocks write them while this one may still be multiplying.

@@ -53,7 +53,7 @@ impl Problem {
         let exchange = match (tile.split, tile.warps_deep) {
             (1, 1) => 0.0,
             (1, deep) => 100.0 + rows * columns * deep as f64 / 16.0,
-            (_, deep) => 900.0 + rows * columns * deep as f64 / 4.0,
+            (_, deep) => 600.0 + rows * columns * deep as f64 / 4.0,
         };
         let stores = blocks * rows * columns / tile.split as f64 * (0.06 + 0.008 * self.epilogue as f64);
         let (overlap, starts) = if tile.loaders > 0 { (0.2, 1.0) } else { (0.3, waves) };
