@@ -78,6 +78,12 @@ pub struct Compiling {
     /// The most GPU streams on which to run independent branches
     #[arg(long, value_name = "N")]
     streams: Option<NonZeroUsize>,
+    /// The most device memory to take, such as 512M or 1.5G
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory_limit: Option<usize>,
+    /// Keep on the host what fits neither the device nor the limit, which is far slower
+    #[arg(long)]
+    spill: bool,
     /// Write every stage, each kernel's source and code, and each launch's arguments to a folder
     #[arg(long, value_name = "DIR")]
     pub dump: Option<PathBuf>,
@@ -94,7 +100,19 @@ impl Compiling {
         options = self.device.into_iter().fold(options.tune(self.tune).libraries(self.libraries), Options::device);
         options = self.arch.iter().fold(options, Options::arch);
         options = self.streams.map(NonZeroUsize::get).into_iter().fold(options, Options::streams);
+        options = self.memory_limit.into_iter().fold(options.spill(self.spill), Options::memory_limit);
         self.dump.iter().fold(options, Options::dump).on_progress(terminal::show_progress)
+    }
+}
+
+/// A number of bytes, perhaps times a power of 1024.
+fn size(text: &str) -> Result<usize, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let units = [["", "B"], ["K", "KiB"], ["M", "MiB"], ["G", "GiB"]];
+    let power = units.iter().position(|names| names.iter().any(|name| name.eq_ignore_ascii_case(unit)));
+    match (number.parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number >= 0.0 => Ok((number * f64::from(1 << (10 * power))) as usize),
+        _ => Err("expected a number of bytes, perhaps followed by K, M or G"),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::command::Command;
+use crate::registry::Registry;
 use crate::{Algorithm, Device, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Waiting};
 
 /// A backend's name for a resource. For memory, it is the address.
@@ -11,6 +12,8 @@ pub(crate) type Handle = usize;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Resource {
     Memory(MemoryKind),
+    /// Host memory that something else frees.
+    Registration,
     Stream,
     /// A stream that something else destroys.
     BorrowedStream,
@@ -28,12 +31,21 @@ pub(crate) trait Backend: Send + Sync {
     /// At least one byte, aligned to 256. Host memory has the same address on the device. `None` if there is no room.
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Option<Handle>>;
 
-    /// Whether kernels can reach all these bytes.
-    fn reaches(&self, address: usize, bytes: usize) -> Result<bool>;
+    /// Where these bytes lie, if kernels can reach them all. Any such host memory counts as mapped.
+    fn locate(&self, address: usize, bytes: usize) -> Result<Option<MemoryKind>>;
+
+    /// The ranges that are registered, which devices of one driver share.
+    fn registry(&self) -> &Registry;
+
+    /// Makes at least one byte of ordinary host memory mapped, at the same address.
+    ///
+    /// # Safety
+    /// The memory stays valid until the registration is destroyed.
+    unsafe fn register(&self, address: usize, bytes: usize) -> Result<()>;
 
     fn create_stream(&self) -> Result<Handle>;
 
-    fn create_event(&self, timed: bool) -> Result<Handle>;
+    fn create_event(&self, timed: bool, waiting: Waiting) -> Result<Handle>;
 
     /// # Safety
     /// As [`Device::load`].
@@ -48,6 +60,12 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn enqueue(&self, stream: Handle, command: Command<'_>) -> Result<()>;
 
     fn synchronize(&self, stream: Handle, waiting: Waiting) -> Result<()>;
+
+    /// Waits in the way that the event was made for.
+    fn synchronize_event(&self, event: Handle) -> Result<()>;
+
+    /// Waits for every stream. None is being captured.
+    fn synchronize_all(&self) -> Result<()>;
 
     /// Waits for `end`.
     fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration>;

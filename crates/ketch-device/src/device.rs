@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::backend::{Backend, Handle, Owned, Resource};
 use crate::error::ensure;
-use crate::{Arch, Result, Simulation, Toolchain, cuda, sim};
+use crate::{Arch, MemoryKind, Result, Simulation, Toolchain, cuda, sim};
 
 /// A GPU, real or simulated. Clones share it, and any thread may use it.
 #[derive(Clone)]
@@ -68,7 +68,15 @@ impl Device {
 
     /// Whether these bytes lie in one allocation that this device's kernels can reach.
     pub fn reaches(&self, address: usize, bytes: usize) -> Result<bool> {
-        Ok(bytes == 0 || self.0.reaches(address, bytes)?)
+        Ok(bytes == 0 || self.locate(address, bytes)?.is_some())
+    }
+
+    /// Where these bytes lie, if [`Self::reaches`] holds. Any such host memory counts as mapped.
+    pub fn locate(&self, address: usize, bytes: usize) -> Result<Option<MemoryKind>> {
+        if self.0.registry().holds(address, bytes.max(1)) {
+            return Ok(Some(MemoryKind::Mapped));
+        }
+        self.0.locate(address, bytes.max(1))
     }
 
     /// Loads a kernel whose launches ask for at most `shared_bytes`.
@@ -94,8 +102,15 @@ impl Device {
 
     /// The handle of something that must have been made by this device.
     pub(crate) fn handle_of(&self, owned: &Owned) -> Result<Handle> {
-        ensure!(Arc::ptr_eq(&self.0, &owned.device.0), "the {:?} belongs to another device", owned.resource);
+        ensure!(*self == owned.device, "the {:?} belongs to another device", owned.resource);
         Ok(owned.handle)
+    }
+}
+
+/// Whether one is a clone of the other.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 

@@ -12,10 +12,12 @@ mod device;
 mod error;
 mod library;
 mod memory;
+mod registry;
 mod routine;
 mod sim;
 mod stream;
 mod toolchain;
+mod transfer;
 mod vendor;
 
 pub use arch::{Arch, UnknownArch};
@@ -24,10 +26,12 @@ pub use command::{Access, Launch, Span};
 pub use device::{Device, Facts, Function, MemoryUse};
 pub use error::{Error, Result};
 pub use memory::{Memory, MemoryKind};
+pub use registry::{Owner, Registration};
 pub use routine::{Epilogue, Library, OPERAND_ALIGNMENT, Operands, Operation, Routine, Sliding, Strided};
 pub use sim::Simulation;
 pub use stream::{Event, Graph, Node, Stream, Waiting};
 pub use toolchain::{Request, Toolchain};
+pub use transfer::{Placed, Source, Transfer, Transfers};
 pub use vendor::{Algorithm, Call};
 
 /// Runs each function, which takes a device, as one test on the simulator and one on a GPU.

@@ -1,10 +1,14 @@
 //! Streams, the events that order them, and graphs captured from them.
 
+use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
 
 use crate::backend::{Handle, Owned, Resource};
 use crate::command::Command;
 use crate::{Device, Launch, Result};
+
+/// Shared by captures. Waiting for a whole device excludes them, since the driver would make them all fail.
+static CAPTURING: RwLock<()> = RwLock::new(());
 
 /// How the host waits for the device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,12 +49,23 @@ impl Device {
 
     /// Makes an event that only orders work.
     pub fn event(&self) -> Result<Event> {
-        Ok(Event(self.own(Resource::Event, self.backend().create_event(false)?)))
+        self.awaited_event(Waiting::Spin)
+    }
+
+    /// Makes an event that the host waits for in a given way.
+    pub fn awaited_event(&self, waiting: Waiting) -> Result<Event> {
+        Ok(Event(self.own(Resource::Event, self.backend().create_event(false, waiting)?)))
     }
 
     /// Makes an event that also notes the time.
     pub fn timed_event(&self) -> Result<Event> {
-        Ok(Event(self.own(Resource::Event, self.backend().create_event(true)?)))
+        Ok(Event(self.own(Resource::Event, self.backend().create_event(true, Waiting::Spin)?)))
+    }
+
+    /// Blocks until the work enqueued so far on every stream is done, and reports its failure.
+    pub fn synchronize(&self) -> Result<()> {
+        let _no_capture = CAPTURING.write().unwrap_or_else(PoisonError::into_inner);
+        self.backend().synchronize_all()
     }
 }
 
@@ -131,6 +146,7 @@ impl Stream {
     /// Another stream joins by waiting for a captured event, and this stream must in turn wait for all its work.
     pub fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
         let backend = self.device().backend();
+        let _capturing = CAPTURING.read().unwrap_or_else(PoisonError::into_inner);
         backend.begin_capture(self.raw())?;
         let enqueued = work();
         let graph = backend.end_capture(self.raw()).map(|graph| Graph(self.device().own(Resource::Graph, graph)));
@@ -144,6 +160,11 @@ impl Stream {
 }
 
 impl Event {
+    /// Blocks until the work that this recorded event stands for is done, and reports its failure.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.device.backend().synchronize_event(self.0.handle)
+    }
+
     /// Waits for this timed event, and gives the device's time since an earlier one.
     pub fn since(&self, start: &Self) -> Result<Duration> {
         self.0.device.backend().elapsed(self.0.device.handle_of(&start.0)?, self.0.handle)

@@ -64,6 +64,9 @@ impl Backend {
         if matches!(backend, Self::Cpu) && options.tune {
             tracing::info!("the target cpu has nothing to tune");
         }
+        if !matches!(backend, Self::Gpu(_)) && options.memory_limit.is_some() {
+            tracing::info!("the target {} has no device memory to limit", backend.target());
+        }
         Ok(backend)
     }
 

@@ -10,6 +10,7 @@ use ketch_onnx::Imported;
 use crate::backend::{Backend, Dump, Program};
 use crate::error::Lift;
 use crate::inputs::{Signature, blame_shapes, import, import_for};
+use crate::memory::{Device, View};
 use crate::recent::Recent;
 use crate::{Model, Options, Result, Session, Target};
 
@@ -43,6 +44,13 @@ impl Variant {
     pub(crate) fn serves(&self, inputs: &[Tensor]) -> bool {
         self.shapes.iter().zip(inputs).all(|(shape, input)| shape == input.shape())
             && self.deciding.iter().all(|(position, tensor)| inputs[*position] == *tensor)
+    }
+
+    /// As [`Self::serves`], for inputs on the device. Those that decide are read back, and no others.
+    pub(crate) fn serves_views(&self, inputs: &[&View<'_>]) -> bool {
+        let holds = |view: &View<'_>, tensor: &Tensor| view.to_tensor().is_ok_and(|read| read.0 == *tensor);
+        self.shapes.iter().zip(inputs).all(|(shape, input)| shape == input.shape())
+            && self.deciding.iter().all(|(position, tensor)| holds(inputs[*position], tensor))
     }
 }
 
@@ -86,6 +94,11 @@ impl Engine {
         self.0.backend.target()
     }
 
+    /// The GPU that it runs on, for making buffers and streams. It is an error if it runs on none.
+    pub fn device(&self) -> Result<Device> {
+        Device::of(&self.0.backend)
+    }
+
     /// The name of the GPU or processor that it runs on.
     pub fn device_name(&self) -> String {
         self.0.backend.device_name()
@@ -109,6 +122,12 @@ impl Shared {
         // No lock is held meanwhile: while it waits for rayon, this thread may take up another run of this engine.
         let variant = self.compile(import_for(&self.model, &self.options, inputs)?, inputs)?;
         variants().get_or_make(serves, || Ok(variant)).cloned()
+    }
+
+    /// Frees the variants that no session holds, and says whether there were any.
+    pub(crate) fn forget_idle_variants(&self) -> bool {
+        let mut variants = self.variants.lock().unwrap_or_else(PoisonError::into_inner);
+        variants.entries().extract_if(.., |variant| Arc::strong_count(variant) == 1).count() > 0
     }
 
     fn compile(&self, imported: Imported, inputs: &[Tensor]) -> Result<Arc<Variant>> {

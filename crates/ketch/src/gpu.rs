@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use ketch_device::{Arch, Device, Simulation, Toolchain, Waiting};
 use ketch_gpu::plan::Plan;
-use ketch_gpu::runtime::{self, Code, Compiler, Layout, Program};
+use ketch_gpu::runtime::{self, Budget, Code, Compiler, Layout, Program};
 use ketch_ir::Graph;
 
 use crate::backend::Dump;
@@ -17,8 +17,10 @@ const RIVALS: usize = 48;
 
 /// A device, with the options to compile for it.
 pub(crate) struct Gpu {
-    device: Device,
+    pub(crate) device: Device,
     options: Options,
+    /// One for all the plans, which therefore share a budget of memory.
+    pub(crate) runtime: runtime::Options,
 }
 
 /// Opens a GPU once for the whole process, since starting its context is slow.
@@ -31,6 +33,14 @@ pub(crate) fn cuda_device(index: usize) -> Result<Device> {
     let device = Device::cuda(index).lift()?;
     open.insert(index, device.clone());
     Ok(device)
+}
+
+/// As with real GPUs, the same options give the same device, so that engines can share buffers.
+fn simulated_device(arch: Option<Arch>, index: usize) -> Device {
+    static OPEN: Mutex<BTreeMap<(String, usize), Device>> = Mutex::new(BTreeMap::new());
+    let simulation = arch.map_or_else(Simulation::default, Simulation::of);
+    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    open.entry((simulation.arch.to_string(), index)).or_insert_with(|| Device::sim(simulation)).clone()
 }
 
 fn named_arch(options: &Options) -> Result<Option<Arch>> {
@@ -48,12 +58,12 @@ impl Gpu {
     }
 
     pub(crate) fn simulated(options: &Options) -> Result<Self> {
-        Self::new(Device::sim(named_arch(options)?.map_or_else(Simulation::default, Simulation::of)), options)
+        Self::new(simulated_device(named_arch(options)?, options.device.unwrap_or(0)), options)
     }
 
     fn new(device: Device, options: &Options) -> Result<Self> {
         device.facts().toolchain.version().lift()?;
-        Ok(Self { device, options: options.clone() })
+        Ok(Self { device, options: options.clone(), runtime: runtime_options(options) })
     }
 
     pub(crate) fn target(&self) -> Target {
@@ -72,11 +82,11 @@ impl Gpu {
             return runtime::select(&self.device, &mut plan).map(|()| plan).lift();
         }
         let choices = ketch_gpu::lower_with_rivals(&merged(graph)?, &settings, RIVALS).lift()?;
-        runtime::tune(&self.device, choices, &runtime_options(options), &*options.progress.0).lift()
+        runtime::tune(&self.device, choices, &self.runtime, &*options.progress.0).lift()
     }
 
     pub(crate) fn compile(&self, graph: &Graph, dump: &Dump) -> Result<Program> {
-        let (facts, settings) = (self.device.facts(), runtime_options(&self.options));
+        let (facts, settings) = (self.device.facts(), &self.runtime);
         let plan = self.plan(graph)?;
         // Before compiling, so that the source of a kernel that fails is there to read.
         let compiler = Compiler { toolchain: facts.toolchain, arch: facts.arch, cache: settings.cache.clone() };
@@ -84,7 +94,7 @@ impl Gpu {
             let layout = Layout::new(plan.clone(), settings.streams).map_err(std::io::Error::other)?;
             runtime::dump(folder, &layout, &compiler, &Code::new())
         })?;
-        let program = Program::new(&self.device, plan, &settings, &*self.options.progress.0).lift()?;
+        let program = Program::new(&self.device, plan, settings, &*self.options.progress.0).lift()?;
         dump.write(|folder| runtime::dump(folder, program.layout(), &compiler, program.code()))?;
         Ok(program)
     }
@@ -114,7 +124,8 @@ fn merged(graph: &Graph) -> Result<Graph> {
 fn runtime_options(options: &Options) -> runtime::Options {
     let defaults = runtime::Options::default();
     let waiting = if options.spin { Waiting::Spin } else { Waiting::Sleep };
-    runtime::Options { streams: options.streams.unwrap_or(defaults.streams), waiting, ..defaults }
+    let budget = Budget::new(options.memory_limit, options.spill);
+    runtime::Options { streams: options.streams.unwrap_or(defaults.streams), waiting, budget, ..defaults }
 }
 
 fn settings(arch: Arch, multiprocessors: usize, options: &Options) -> ketch_gpu::Settings {

@@ -41,16 +41,30 @@ impl Signature {
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
     ) -> Result<Vec<ketch_ir::Tensor>> {
+        let tensors = self.arrange_by(inputs, |tensor| (tensor.dtype(), tensor.shape()))?;
+        Ok(tensors.into_iter().map(|tensor| tensor.0).collect())
+    }
+
+    /// As [`Self::arrange`], for anything that has a type and a shape.
+    pub(crate) fn arrange_by<N: AsRef<str>, T: Clone>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, T)>,
+        ty: fn(&T) -> (DType, &[usize]),
+    ) -> Result<Vec<T>> {
         let mut given = vec![None; self.0.len()];
-        for (name, tensor) in inputs {
-            if given[self.position(name.as_ref())?].replace(tensor).is_some() {
+        for (name, input) in inputs {
+            if given[self.position(name.as_ref())?].replace(input).is_some() {
                 return Err(bad_input!("input {:?} is given twice", name.as_ref()));
             }
         }
-        let checked = |(port, tensor): (&Port, Option<Tensor>)| match tensor {
-            Some(tensor) if takes(port, tensor.dtype(), tensor.shape()) => Ok(tensor.0),
-            Some(tensor) => Err(bad_input!("input {:?} must be {port}, but is {}", port.name, tensor.0.ty())),
-            None => Err(bad_input!("input {:?} is missing; it must be {port}", port.name)),
+        let checked = |(port, input): (&Port, Option<T>)| {
+            let input = input.ok_or_else(|| bad_input!("input {:?} is missing; it must be {port}", port.name))?;
+            let (dtype, shape) = ty(&input);
+            if !takes(port, dtype, shape) {
+                let ty = TensorType::new(dtype.to_ir(), Shape::of(shape));
+                return Err(bad_input!("input {:?} must be {port}, but is {ty}", port.name));
+            }
+            Ok(input)
         };
         self.0.iter().zip(given).map(checked).collect()
     }

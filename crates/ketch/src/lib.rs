@@ -22,6 +22,8 @@ mod engine;
 mod error;
 mod gpu;
 mod inputs;
+#[allow(unsafe_code)]
+pub mod memory;
 mod model;
 mod options;
 mod recent;

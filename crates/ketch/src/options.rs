@@ -93,6 +93,8 @@ pub struct Options {
     pub(crate) tune: bool,
     pub(crate) libraries: Libraries,
     pub(crate) spin: bool,
+    pub(crate) memory_limit: Option<usize>,
+    pub(crate) spill: bool,
     pub(crate) shapes: BTreeMap<String, Vec<usize>>,
     pub(crate) dump: Option<PathBuf>,
     pub(crate) progress: Progress,
@@ -153,6 +155,17 @@ impl Options {
     /// Whether to keep a core busy while waiting for the GPU, which saves some microseconds a run. The default sleeps.
     pub fn spin(self, spin: bool) -> Self {
         Self { spin, ..self }
+    }
+
+    /// The most device memory that the engine and all its sessions may hold, in bytes.
+    pub fn memory_limit(self, bytes: usize) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// Whether memory that fits neither the device nor the limit may lie on the host, which is far slower. Each spill
+    /// is reported at the level `WARN`, and counted by [`Session::spilled_bytes`](crate::Session::spilled_bytes).
+    pub fn spill(self, spill: bool) -> Self {
+        Self { spill, ..self }
     }
 
     /// Fixes an input's shape, in place of what the model declares.

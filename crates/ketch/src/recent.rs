@@ -29,6 +29,14 @@ impl<T, const CAPACITY: usize> Recent<T, CAPACITY> {
         self.0.first()
     }
 
+    pub(crate) fn entries(&mut self) -> &mut Vec<T> {
+        &mut self.0
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter()
+    }
+
     pub(crate) fn insert(&mut self, entry: T) {
         self.0.truncate(CAPACITY - 1);
         self.0.insert(0, entry);

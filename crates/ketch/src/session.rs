@@ -6,12 +6,12 @@ use std::{fmt, ops};
 use crate::backend::Instance;
 use crate::engine::{VARIANTS, Variant};
 use crate::recent::Recent;
-use crate::{Engine, Model, Result, Tensor};
+use crate::{Engine, ErrorKind, Model, Result, Tensor};
 
 /// The memory and streams of one run at a time. To run from several threads at once, give each its own.
 pub struct Session {
     pub(crate) engine: Engine,
-    instances: Recent<(Arc<Variant>, Instance), VARIANTS>,
+    pub(crate) instances: Recent<(Arc<Variant>, Instance), VARIANTS>,
 }
 
 /// The outputs of a run, in the model's order. Index it by position or by name.
@@ -37,12 +37,36 @@ impl Session {
         Ok(Outputs { model: self.engine.model().clone(), tensors })
     }
 
+    /// The bytes of weights and working memory that [`Options::spill`](crate::Options::spill) has put on the host.
+    pub fn spilled_bytes(&self) -> usize {
+        let spilled = |instance: &Instance| if let Instance::Gpu(gpu) = instance { gpu.spilled_bytes() } else { 0 };
+        self.instances.iter().map(|(_, instance)| spilled(instance)).sum()
+    }
+
     pub(crate) fn instance(&mut self, inputs: &[ketch_ir::Tensor]) -> Result<&mut Instance> {
+        if let Err(error) = self.prepare(inputs) {
+            if error.kind() != ErrorKind::OutOfMemory || !self.forget_other_shapes() {
+                return Err(error);
+            }
+            tracing::info!("freed what was compiled for other shapes: {error}");
+            self.prepare(inputs)?;
+        }
+        Ok(&mut self.instances.entries()[0].1)
+    }
+
+    /// Puts the instance for these inputs first.
+    fn prepare(&mut self, inputs: &[ketch_ir::Tensor]) -> Result<()> {
         let make = || {
             let variant = self.engine.0.variant(inputs)?;
             variant.program.instance().map(|instance| (variant, instance))
         };
-        Ok(&mut self.instances.get_or_make(|(variant, _)| variant.serves(inputs), make)?.1)
+        self.instances.get_or_make(|(variant, _)| variant.serves(inputs), make).map(drop)
+    }
+
+    /// Says whether that freed anything.
+    fn forget_other_shapes(&mut self) -> bool {
+        let instances = self.instances.entries().drain(..).count();
+        self.engine.0.forget_idle_variants() || instances > 0
     }
 }
 

@@ -148,6 +148,13 @@ impl Tensor {
     }
 }
 
+/// The elements' little-endian bytes.
+impl AsRef<[u8]> for Tensor {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes()
+    }
+}
+
 /// The type, the shape and the first elements.
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -55,10 +55,14 @@ impl Bench {
         let mut rows = vec![
             ("median", format!("{} ({spread})", time(result.median))),
             ("host to host", time(result.host_to_host)),
-            ("compile", format!("{compile_s:.2} s")),
         ];
+        rows.extend(result.pinned.map(|pinned| ("pinned to pinned", time(pinned))));
+        rows.push(("compile", format!("{compile_s:.2} s")));
         if result.kernels > 0 {
             rows.extend([("kernels", result.kernels.to_string()), ("device memory", bytes(result.device_bytes))]);
+        }
+        if session.spilled_bytes() > 0 {
+            rows.push(("spilled to the host", bytes(session.spilled_bytes())));
         }
         let mut text = format!("{} on {}\n", engine.target(), engine.device_name());
         text += &table(rows.into_iter().map(|(name, value)| [name.to_owned(), value]));
@@ -70,9 +74,11 @@ impl Bench {
             "median_ms": milliseconds(result.median),
             "p99_ms": milliseconds(result.p99),
             "host_to_host_ms": milliseconds(result.host_to_host),
+            "pinned_ms": result.pinned.map(milliseconds),
             "compile_s": compile_s,
             "kernels": result.kernels,
             "device_bytes": result.device_bytes,
+            "spilled_bytes": session.spilled_bytes(),
         });
         if self.profile {
             let mut steps = diagnostics::profile(&mut session, &feed)?;

@@ -2,6 +2,7 @@
 
 mod cases;
 mod formats;
+mod memory;
 mod mistakes;
 mod reports;
 

@@ -18,6 +18,7 @@ pub(crate) use vendor::describe as describe_library;
 use crate::backend::{Backend, Handle, Resource};
 use crate::command::Command;
 use crate::error::ensure;
+use crate::registry::Registry;
 use crate::{
     Algorithm, Arch, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
 };
@@ -176,7 +177,7 @@ impl Backend for Cuda {
         driver.check(function, status).map(|()| Some(address))
     }
 
-    fn reaches(&self, address: usize, bytes: usize) -> Result<bool> {
+    fn locate(&self, address: usize, bytes: usize) -> Result<Option<MemoryKind>> {
         let _context = self.enter()?;
         let (mut kind, mut ordinal, mut start, mut size): (c_uint, c_int, usize, usize) = (0, 0, 0, 0);
         for (value, attribute) in [
@@ -187,13 +188,37 @@ impl Backend for Cuda {
         ] {
             // SAFETY: each value has its attribute's type, and any address may be asked about.
             match unsafe { (self.driver.cuPointerGetAttribute)(value, attribute, address) } {
-                ERROR_INVALID_VALUE => return Ok(false),
+                ERROR_INVALID_VALUE => return Ok(None),
                 status => self.driver.check("cuPointerGetAttribute", status)?,
             }
         }
         let inside =
             address.checked_sub(start).and_then(|offset| offset.checked_add(bytes)).is_some_and(|end| end <= size);
-        Ok(inside && (kind == MEMORYTYPE_HOST || ordinal == self.ordinal))
+        Ok(match kind {
+            MEMORYTYPE_HOST => inside.then_some(MemoryKind::Mapped),
+            _ => (inside && ordinal == self.ordinal).then_some(MemoryKind::Device),
+        })
+    }
+
+    fn registry(&self) -> &Registry {
+        static EVERY_GPU: Registry = Registry::new();
+        &EVERY_GPU
+    }
+
+    unsafe fn register(&self, address: usize, bytes: usize) -> Result<()> {
+        let _context = self.enter()?;
+        let (driver, mut on_device) = (self.driver, 0);
+        // SAFETY: the caller vouches for the memory, and the second call writes one address.
+        unsafe {
+            call!(driver, cuMemHostRegister_v2(address, bytes, MEMHOSTREGISTER_PORTABLE | MEMHOSTREGISTER_DEVICEMAP))?;
+            let mapped = call!(driver, cuMemHostGetDevicePointer_v2(&mut on_device, address, 0));
+            if on_device != address {
+                (driver.cuMemHostUnregister)(address);
+            }
+            mapped?;
+        }
+        ensure!(on_device == address, "{} cannot reach registered memory at the host's address", self.facts.name);
+        Ok(())
     }
 
     fn create_stream(&self) -> Result<Handle> {
@@ -204,11 +229,13 @@ impl Backend for Cuda {
         Ok(stream)
     }
 
-    fn create_event(&self, timed: bool) -> Result<Handle> {
+    fn create_event(&self, timed: bool, waiting: Waiting) -> Result<Handle> {
         let _context = self.enter()?;
         let mut event = 0;
+        let timing = if timed { 0 } else { EVENT_DISABLE_TIMING };
+        let blocking = if waiting == Waiting::Sleep { EVENT_BLOCKING_SYNC } else { 0 };
         // SAFETY: the call writes one handle.
-        unsafe { call!(self.driver, cuEventCreate(&mut event, if timed { 0 } else { EVENT_DISABLE_TIMING })) }?;
+        unsafe { call!(self.driver, cuEventCreate(&mut event, timing | blocking)) }?;
         Ok(event)
     }
 
@@ -237,6 +264,7 @@ impl Backend for Cuda {
             match resource {
                 Resource::Memory(MemoryKind::Device) => call!(driver, cuMemFree_v2(handle)),
                 Resource::Memory(_) => call!(driver, cuMemFreeHost(handle)),
+                Resource::Registration => call!(driver, cuMemHostUnregister(handle)),
                 Resource::Stream => call!(driver, cuStreamDestroy_v2(handle)),
                 Resource::BorrowedStream => Ok(()),
                 Resource::Event => call!(driver, cuEventDestroy_v2(handle)),
@@ -289,6 +317,18 @@ impl Backend for Cuda {
                 call!(driver, cuEventRecord(event, stream)).and_then(|()| call!(driver, cuEventSynchronize(event)));
             waited.and(call!(driver, cuEventDestroy_v2(event)))
         }
+    }
+
+    fn synchronize_event(&self, event: Handle) -> Result<()> {
+        let _context = self.enter()?;
+        // SAFETY: the event is live.
+        unsafe { call!(self.driver, cuEventSynchronize(event)) }
+    }
+
+    fn synchronize_all(&self) -> Result<()> {
+        let _context = self.enter()?;
+        // SAFETY: the context is current.
+        unsafe { call!(self.driver, cuCtxSynchronize()) }
     }
 
     fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {

@@ -5,12 +5,20 @@ use std::collections::BTreeMap;
 use std::ptr;
 
 use super::POISON;
+use crate::error::ensure;
 use crate::{Error, MemoryKind, MemoryUse, Result};
 
 const ALIGNMENT: usize = 256;
 
+struct Allocation {
+    kind: MemoryKind,
+    bytes: usize,
+    /// `None` for registered memory, which is not the heap's to free.
+    layout: Option<Layout>,
+}
+
 pub struct Heap {
-    allocations: BTreeMap<usize, (MemoryKind, Layout)>,
+    allocations: BTreeMap<usize, Allocation>,
     pub usage: MemoryUse,
 }
 
@@ -29,30 +37,35 @@ impl Heap {
             address.as_ptr() as usize
         };
         self.usage.free = free;
-        self.allocations.insert(address, (kind, layout));
+        self.allocations.insert(address, Allocation { kind, bytes: layout.size(), layout: Some(layout) });
         Some(address)
     }
 
+    pub fn register(&mut self, address: usize, bytes: usize) -> Result<()> {
+        let last = self.allocations.range(..address + bytes).next_back();
+        let is_new = last.is_none_or(|(start, allocation)| start + allocation.bytes <= address);
+        ensure!(is_new, "the device can already reach some of the {bytes} bytes at {address:#x}");
+        self.allocations.insert(address, Allocation { kind: MemoryKind::Mapped, bytes, layout: None });
+        Ok(())
+    }
+
     pub fn free(&mut self, address: usize) {
-        if let Some((kind, layout)) = self.allocations.remove(&address) {
+        if let Some(Allocation { kind, layout: Some(layout), .. }) = self.allocations.remove(&address) {
             self.usage.free += if kind == MemoryKind::Device { layout.size() } else { 0 };
             // SAFETY: `allocate` made it with this layout, and work checks that its memory is live before it runs.
             unsafe { alloc::dealloc(address as *mut u8, layout) };
         }
     }
 
-    /// The bytes from `address` to the end of the allocation that holds it.
-    fn room(&self, address: usize) -> Option<usize> {
-        let (start, (_, layout)) = self.allocations.range(..=address).next_back()?;
-        (start + layout.size()).checked_sub(address).filter(|&room| room > 0)
-    }
-
-    pub fn holds(&self, address: usize, bytes: usize) -> bool {
-        bytes <= self.room(address).unwrap_or(0)
+    /// Where at least one byte lies, if one allocation holds them all.
+    pub fn locate(&self, address: usize, bytes: usize) -> Option<MemoryKind> {
+        let (start, allocation) = self.allocations.range(..=address).next_back()?;
+        let kind = if allocation.kind == MemoryKind::Device { MemoryKind::Device } else { MemoryKind::Mapped };
+        (address.checked_add(bytes)? <= start + allocation.bytes).then_some(kind)
     }
 
     pub fn require(&self, what: &str, address: usize, bytes: usize) -> Result<()> {
-        if self.holds(address, bytes) {
+        if bytes == 0 || self.locate(address, bytes).is_some() {
             return Ok(());
         }
         Err(Error::Fault(format!("{what} is out of bounds: {bytes} bytes at {address:#x} are not in one allocation")))
@@ -60,6 +73,6 @@ impl Heap {
 
     /// As [`Self::require`], but takes an address in no allocation for the host's own memory.
     pub fn require_unless_host(&self, what: &str, address: usize, bytes: usize) -> Result<()> {
-        self.room(address).map_or(Ok(()), |_| self.require(what, address, bytes))
+        self.locate(address, 1).map_or(Ok(()), |_| self.require(what, address, bytes))
     }
 }

@@ -26,6 +26,7 @@ use queues::{Operation, Queues, Recording};
 use crate::backend::{Backend, Handle, Resource};
 use crate::command::Command;
 use crate::error::ensure;
+use crate::registry::Registry;
 use crate::{
     Algorithm, Arch, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
 };
@@ -61,6 +62,7 @@ impl Default for Simulation {
 
 pub(crate) struct Sim {
     facts: Facts,
+    registry: Registry,
     state: Mutex<State>,
 }
 
@@ -88,7 +90,7 @@ impl Sim {
             last_handle: 0,
         };
         let facts = Facts { name: format!("simulated {arch}"), arch, multiprocessors, toolchain: Toolchain::Host };
-        Self { facts, state: Mutex::new(state) }
+        Self { facts, registry: Registry::new(), state: Mutex::new(state) }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -129,15 +131,23 @@ impl Backend for Sim {
         Ok(self.state().heap.allocate(kind, bytes))
     }
 
-    fn reaches(&self, address: usize, bytes: usize) -> Result<bool> {
-        Ok(self.state().heap.holds(address, bytes))
+    fn locate(&self, address: usize, bytes: usize) -> Result<Option<MemoryKind>> {
+        Ok(self.state().heap.locate(address, bytes))
+    }
+
+    fn registry(&self) -> &Registry {
+        &self.registry
+    }
+
+    unsafe fn register(&self, address: usize, bytes: usize) -> Result<()> {
+        self.state().heap.register(address, bytes)
     }
 
     fn create_stream(&self) -> Result<Handle> {
         Ok(self.state().new_handle())
     }
 
-    fn create_event(&self, _timed: bool) -> Result<Handle> {
+    fn create_event(&self, _timed: bool, _waiting: Waiting) -> Result<Handle> {
         Ok(self.state().new_handle())
     }
 
@@ -157,7 +167,7 @@ impl Backend for Sim {
             queues.finish_all(heap, random);
         }
         match resource {
-            Resource::Memory(_) => heap.free(handle),
+            Resource::Memory(_) | Resource::Registration => heap.free(handle),
             Resource::Stream | Resource::Event => queues.remove(handle),
             Resource::BorrowedStream => {}
             Resource::Function => _ = modules.remove(&handle),
@@ -190,6 +200,17 @@ impl Backend for Sim {
         let state = &mut *self.state();
         ensure!(state.capture_of(stream).is_none(), "cannot wait for a stream that is being captured");
         state.queues.finish_stream(stream, &state.heap, &mut state.random)
+    }
+
+    fn synchronize_event(&self, event: Handle) -> Result<()> {
+        let State { random, heap, queues, .. } = &mut *self.state();
+        queues.finish_event(event, heap, random).map(drop)
+    }
+
+    fn synchronize_all(&self) -> Result<()> {
+        let State { random, heap, queues, .. } = &mut *self.state();
+        queues.finish_all(heap, random);
+        queues.report()
     }
 
     fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {

@@ -104,6 +104,11 @@ impl Queues {
         self.run(heap, random, &|_| false);
     }
 
+    /// The failure of any stream.
+    pub fn report(&self) -> Result<()> {
+        self.streams.values().try_for_each(|queue| queue.failure.report())
+    }
+
     /// Lets one stream at a time run a long way ahead of the rest. A wait always follows its record, so some can run.
     fn run(&mut self, heap: &Heap, random: &mut Rng, done: &dyn Fn(&Self) -> bool) {
         let mut favoured: Vec<_> = self.streams.keys().copied().collect();
@@ -164,7 +169,7 @@ fn perform(work: &Operation, heap: &Heap, random: &mut Rng) -> Result<()> {
             let mut queues = Queues::default();
             recording.iter().for_each(|(stream, operation)| queues.push(*stream, operation.clone()));
             queues.finish_all(heap, random);
-            queues.streams.values().try_for_each(|queue| queue.failure.report())?;
+            queues.report()?;
         }
         Operation::Record(_) | Operation::Wait(_) => {}
     }

@@ -13,6 +13,17 @@ pub struct DeviceSlice {
     pub bytes: usize,
 }
 
+/// Where a caller has an input, or wants an output.
+#[derive(Clone, Copy, Debug)]
+pub enum Place {
+    /// Kernels use this memory.
+    InPlace(DeviceSlice),
+    /// Kernels use the instance's own memory, which is copied from or to the pinned memory at this address.
+    Copied(usize),
+    /// It stays in the instance's own memory.
+    Unwanted,
+}
+
 /// `slices` has the inputs' and then the outputs'.
 pub(super) fn check(program: &Program, slices: &[DeviceSlice]) -> Result<()> {
     let (layout, plan) = (program.layout(), program.plan());

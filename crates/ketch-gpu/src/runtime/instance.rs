@@ -7,11 +7,9 @@ use ketch_ir::Tensor;
 
 use super::program::Allocation;
 use super::recording::Recording;
-use super::{DeviceSlice, Error, Program, Result, binding};
+use super::staging::Staging;
+use super::{DeviceSlice, Error, Place, Program, Result, binding};
 use crate::plan::{BufferKind, Plan, Port};
-
-/// Inputs are staged in pieces of this size, so that the host copies one while the device fetches the last.
-const STAGING_PIECE: usize = 512 << 10;
 
 /// Runs a [`Program`], one run at a time. A steady run allocates nothing on the device.
 pub struct Instance {
@@ -24,8 +22,7 @@ pub struct Instance {
     used: Vec<bool>,
     arena: Allocation,
     ports: Allocation,
-    /// Laid out as `ports` is, with the host buffers after that.
-    staging: Memory,
+    staging: Staging,
     /// On the host, so that checking it costs nothing.
     status: Memory,
     /// Whether the device may still be reading `staging`.
@@ -51,13 +48,13 @@ impl Instance {
         let (device, plan, placement) = (&shared.device, &shared.layout.plan, &shared.layout.placement);
         let arena = shared.budget.allocate(device, "the arena", placement.arena_bytes)?;
         let ports = shared.budget.allocate(device, "inputs and outputs", placement.port_bytes)?;
-        let staging = device.allocate(MemoryKind::Pinned, placement.port_bytes.saturating_add(placement.host_bytes))?;
+        let staging = Staging::new(&program, ports.memory.address())?;
         let status = device.allocate(MemoryKind::Mapped, size_of::<u32>())?;
         let start = |kind: &BufferKind| match kind {
             BufferKind::Input | BufferKind::Output => ports.memory.address(),
             BufferKind::Constant(_) => shared.constants.memory.address(),
             BufferKind::Scratch => arena.memory.address(),
-            BufferKind::Host => staging.address() + placement.port_bytes,
+            BufferKind::Host => staging.host_buffers(),
             BufferKind::Status => status.address(),
         };
         let addresses: Vec<_> =
@@ -74,7 +71,7 @@ impl Instance {
             staging,
             status,
             uploading: false,
-            lent: device.event()?,
+            lent: device.awaited_event(shared.waiting)?,
             is_lent: false,
             program,
         };
@@ -115,17 +112,8 @@ impl Instance {
             self.wait()?;
         }
         self.uploading = true;
-        let (staged, on_device) = (self.staging.address(), self.ports.memory.address());
-        let (layout, staging) = (self.program.layout(), self.staging.host_mut().unwrap_or_default());
-        for ((port, tensor), _) in layout.plan.inputs.iter().zip(inputs).zip(&self.used).filter(|(_, used)| **used) {
-            let offsets = (layout.placement.offsets[port.buffer.0]..).step_by(STAGING_PIECE);
-            for (piece, offset) in tensor.bytes().chunks(STAGING_PIECE).zip(offsets) {
-                staging[offset..][..piece.len()].copy_from_slice(piece);
-                // SAFETY: the tensor fits its buffer, and staging is not touched again before a wait.
-                unsafe { self.stream.copy(on_device + offset, staged + offset, piece.len()) }?;
-            }
-        }
-        Ok(())
+        // SAFETY: the tensors fit their ports, and nothing is staged again before a wait.
+        unsafe { self.staging.upload(&self.stream, inputs, &self.used) }
     }
 
     /// Runs on the inputs last uploaded and waits, leaving the outputs on the device.
@@ -157,27 +145,68 @@ impl Instance {
         inputs: &[DeviceSlice],
         outputs: &[DeviceSlice],
     ) -> Result<()> {
+        check_count("inputs", &self.program.plan().inputs, inputs.len())?;
+        check_count("outputs", &self.program.plan().outputs, outputs.len())?;
+        let places: Vec<_> = inputs.iter().chain(outputs).copied().map(Place::InPlace).collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue_at(stream, &places) }
+    }
+
+    /// As [`Self::enqueue_on`], with a place for each input and then each output.
+    ///
+    /// # Safety
+    /// As [`Self::enqueue_on`]. Memory that is copied holds its whole tensor.
+    pub unsafe fn enqueue_at(&mut self, stream: &Stream, places: &[Place]) -> Result<()> {
         self.take_fault()?;
-        let plan = self.program.plan();
-        check_count("inputs", &plan.inputs, inputs.len())?;
-        check_count("outputs", &plan.outputs, outputs.len())?;
-        if !matches!(&self.target, Target::Callers(slices) if slices.iter().eq(inputs.iter().chain(outputs))) {
-            let slices = [inputs, outputs].concat();
-            binding::check(&self.program, &slices)?;
+        let program = self.program.clone();
+        let plan = program.plan();
+        let ports = || plan.inputs.iter().chain(&plan.outputs);
+        if places.len() != ports().count() {
+            return Err(Error::Mismatch(format!("{} inputs and outputs need a place each", ports().count())));
+        }
+        let slice = |(port, place): (&Port, &Place)| match *place {
+            Place::InPlace(slice) => slice,
+            _ => DeviceSlice { address: self.addresses[port.buffer.0], bytes: plan.buffers[port.buffer.0].bytes },
+        };
+        let slices: Vec<_> = ports().zip(places).map(slice).collect();
+        if !matches!(&self.target, Target::Callers(current) if *current == slices) {
+            binding::check(&program, &slices)?;
             let mut addresses = self.addresses.clone();
-            for (port, slice) in plan.inputs.iter().chain(&plan.outputs).zip(&slices) {
-                addresses[port.buffer.0] = slice.address;
-            }
+            ports().zip(&slices).for_each(|(port, slice)| addresses[port.buffer.0] = slice.address);
             self.retarget(Target::Callers(slices), addresses)?;
         }
-        if self.is_lent {
+        if self.uploading {
+            self.wait()?;
+        } else if self.is_lent {
             stream.wait(&self.lent)?;
         }
         // SAFETY: the buffers fit the plan and the caller keeps them alive. Dropping waits before it frees the rest.
-        let enqueued = unsafe { self.recording.replay(&self.program, stream, &|| self.take_fault()) };
+        let enqueued = unsafe { self.replay_between_copies(stream, places) };
         self.is_lent = true;
         stream.record(&self.lent)?;
         enqueued
+    }
+
+    /// # Safety
+    /// As [`Self::enqueue_at`], with the graph pointing at these places.
+    unsafe fn replay_between_copies(&self, stream: &Stream, places: &[Place]) -> Result<()> {
+        let plan = self.program.plan();
+        let (inputs, outputs) = places.split_at(plan.inputs.len());
+        for ((port, place), used) in plan.inputs.iter().zip(inputs).zip(&self.used) {
+            if let (Place::Copied(address), true) = (*place, used) {
+                // SAFETY: the caller's promise.
+                unsafe { stream.copy(self.addresses[port.buffer.0], address, port.ty.bytes()) }?;
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.recording.replay(&self.program, stream, &|| self.take_fault()) }?;
+        for (port, place) in plan.outputs.iter().zip(outputs) {
+            if let Place::Copied(address) = *place {
+                // SAFETY: the caller's promise.
+                unsafe { stream.copy(address, self.addresses[port.buffer.0], port.ty.bytes()) }?;
+            }
+        }
+        Ok(())
     }
 
     fn retarget(&mut self, target: Target, addresses: Vec<usize>) -> Result<()> {
@@ -194,27 +223,21 @@ impl Instance {
 
     /// Copies the outputs of the last launch to the host.
     pub fn download(&mut self) -> Result<Vec<Tensor>> {
-        let program = self.program.clone();
-        let offset = |port: &Port| program.layout().placement.offsets[port.buffer.0];
-        let (staged, on_device) = (self.staging.address(), self.ports.memory.address());
-        for port in &program.plan().outputs {
-            // SAFETY: the output fits its buffer, and staging is read only after the wait.
-            unsafe { self.stream.copy(staged + offset(port), on_device + offset(port), port.ty.bytes()) }?;
+        self.reclaim()?;
+        // SAFETY: this stream has all the work on the ports, and is waited for even after a failure.
+        let outputs = unsafe { self.staging.download(&self.stream) };
+        if outputs.is_err() {
+            self.wait()?;
         }
-        self.wait()?;
-        let staging = self.staging.host().unwrap_or_default();
-        let tensor = |port: &Port| {
-            Ok(Tensor::from_bytes(port.ty.dtype, &port.ty.shape.hints(), &staging[offset(port)..][..port.ty.bytes()])?)
-        };
-        program.plan().outputs.iter().map(tensor).collect()
+        self.uploading = false;
+        self.take_fault().and(outputs)
     }
 
     /// Waits for everything enqueued, and reports any fault since the last wait.
     pub fn wait(&mut self) -> Result<()> {
-        if self.is_lent {
-            self.stream.wait(&self.lent)?;
-        }
-        let waited = self.stream.synchronize(self.program.0.waiting);
+        // The instance's own stream is idle when a run on a caller's begins.
+        let waited =
+            if self.is_lent { self.lent.synchronize() } else { self.stream.synchronize(self.program.0.waiting) };
         (self.uploading, self.is_lent) = (false, false);
         let fault = self.take_fault();
         waited.map_err(Error::from).and(fault)

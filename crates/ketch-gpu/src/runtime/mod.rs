@@ -22,6 +22,7 @@ mod recording;
 mod sample;
 mod schedule;
 mod select;
+mod staging;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -29,14 +30,14 @@ mod timing;
 mod tune;
 mod validate;
 
-pub use binding::DeviceSlice;
+pub use binding::{DeviceSlice, Place};
 pub use code::{Code, Compiler, Progress};
 pub use dump::dump;
 pub use error::{Error, Result};
 pub use instance::Instance;
 pub use layout::Layout;
 pub use place::Placement;
-pub use program::{Options, Program};
+pub use program::{Budget, Options, Program};
 pub use schedule::{Action, Schedule};
 pub use select::select;
 pub use tune::tune;

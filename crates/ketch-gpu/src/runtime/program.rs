@@ -20,16 +20,14 @@ pub struct Options {
     pub cache: Cache,
     /// Code compiled earlier. Whatever is missing or meant for another GPU is compiled again.
     pub code: Code,
-    /// The most device memory that the program and all its instances may hold together.
-    pub memory_limit: Option<usize>,
-    /// Whether memory that does not fit the device or the limit may lie on the host instead, which is far slower.
-    pub spill: bool,
+    /// The device memory that the program and its instances may hold, together with any others that share this.
+    pub budget: Arc<Budget>,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let (waiting, cache, code) = Default::default();
-        Self { streams: 4, waiting, cache, code, memory_limit: None, spill: false }
+        Self { streams: 4, waiting, cache, code, budget: Budget::new(None, false) }
     }
 }
 
@@ -71,8 +69,7 @@ impl Program {
     ) -> Result<Self> {
         let facts = device.facts();
         let compiler = Compiler { toolchain: facts.toolchain, arch: facts.arch, cache: options.cache.clone() };
-        let limit = options.memory_limit.unwrap_or(usize::MAX);
-        let budget = Arc::new(Budget { used: AtomicUsize::new(0), limit, spill: options.spill });
+        let budget = options.budget.clone();
         let constants = budget.allocate(device, "constants", layout.placement.constant_bytes)?;
         let steps: Vec<_> = layout.plan.steps.iter().collect();
         let (uploaded, loaded) = rayon::join(
@@ -153,8 +150,9 @@ fn upload_constants(device: &Device, layout: &Layout, memory: &Memory) -> Result
     Ok(enqueued.and(stream.synchronize(Waiting::Spin))?)
 }
 
-/// The device memory that a program and its instances hold.
-pub(super) struct Budget {
+/// Counts the device memory that programs and their instances hold.
+#[derive(Debug)]
+pub struct Budget {
     used: AtomicUsize,
     limit: usize,
     spill: bool,
@@ -167,7 +165,17 @@ pub(super) struct Allocation {
 }
 
 impl Budget {
-    pub fn allocate(self: &Arc<Self>, device: &Device, purpose: &'static str, bytes: usize) -> Result<Allocation> {
+    /// With `spill`, what fits neither the device nor the limit lies on the host instead, which is far slower.
+    pub fn new(limit: Option<usize>, spill: bool) -> Arc<Self> {
+        Arc::new(Self { used: AtomicUsize::new(0), limit: limit.unwrap_or(usize::MAX), spill })
+    }
+
+    pub(super) fn allocate(
+        self: &Arc<Self>,
+        device: &Device,
+        purpose: &'static str,
+        bytes: usize,
+    ) -> Result<Allocation> {
         let memory = match self.allocate_on_device(device, purpose, bytes) {
             Err(error @ (Error::MemoryLimit { .. } | Error::Device(ketch_device::Error::OutOfMemory { .. })))
                 if self.spill =>

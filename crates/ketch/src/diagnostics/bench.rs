@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use crate::backend::Instance;
 use crate::error::{Lift, bad_input};
-use crate::{Result, Session, Target, Tensor};
+use crate::memory::{Buffer, MemoryKind, View};
+use crate::{DType, Result, Session, Target, Tensor};
 
 /// An idle GPU takes about this long to raise its clocks.
 const WARM_UP: Duration = Duration::from_millis(300);
@@ -26,6 +27,8 @@ pub struct Benchmark {
     pub p99: Duration,
     /// The median run from and to ordinary host memory.
     pub host_to_host: Duration,
+    /// The median run from and to pinned buffers, on a GPU.
+    pub pinned: Option<Duration>,
     /// The time to compile for these inputs, if the session was not yet ready for them.
     pub preparation: Duration,
     /// The GPU kernels that a run launches.
@@ -67,6 +70,7 @@ pub fn bench(session: &mut Session, inputs: &[(String, Tensor)], runs: Option<us
     }
     let warm_up = if resident.is_some() { Duration::ZERO } else { warm_up };
     let whole = sorted_times(warm_up, runs, &mut || instance.run(&inputs).map(drop))?;
+    let pinned = resident.is_some().then(|| pinned_times(session, &inputs, runs)).transpose()?;
     let times = resident.as_ref().unwrap_or(&whole);
     Ok(Benchmark {
         runs: times.len(),
@@ -74,9 +78,27 @@ pub fn bench(session: &mut Session, inputs: &[(String, Tensor)], runs: Option<us
         median: percentile(times, 50),
         p99: percentile(times, 99),
         host_to_host: percentile(&whole, 50),
+        pinned: pinned.map(|times| percentile(&times, 50)),
         preparation,
         kernels,
         device_bytes,
+    })
+}
+
+fn pinned_times(session: &mut Session, inputs: &[ketch_ir::Tensor], runs: Option<usize>) -> Result<Vec<Duration>> {
+    let outputs = session.instance(inputs)?.run(inputs)?;
+    let (device, model) = (session.engine.device()?, session.engine.model().clone());
+    let tensors = || inputs.iter().chain(&outputs);
+    let buffers = tensors().map(|tensor| device.upload(MemoryKind::Pinned, &Tensor(tensor.clone())));
+    let buffers: Vec<Buffer> = buffers.collect::<Result<_>>()?;
+    let views = buffers.iter().zip(tensors());
+    let views = views.map(|(buffer, tensor)| buffer.view(DType::from_ir(tensor.dtype()), tensor.shape()));
+    let (views, stream): (Vec<View>, _) = (views.collect::<Result<_>>()?, device.stream()?);
+    let (inputs, outputs) = views.split_at(inputs.len());
+    sorted_times(Duration::ZERO, runs, &mut || {
+        let inputs = model.inputs().iter().map(|port| &port.name).zip(inputs);
+        session.enqueue(&stream, inputs, model.outputs().iter().map(|port| &port.name).zip(outputs))?;
+        session.wait()
     })
 }
 

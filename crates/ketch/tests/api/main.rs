@@ -1,7 +1,9 @@
 //! The public API, as a user calls it.
 
+mod buffers;
 mod custom;
 mod damage;
+mod memory;
 mod mistakes;
 mod running;
 
@@ -16,6 +18,32 @@ const CLASSIFIER: &str = "input image f32[n,2,6,6]
     d = Resize c _ scales; e = Add d a; f = GlobalAveragePool e
     shape = Shape f; n = Gather shape first; flat = Concat n rest axis=0; g = Reshape f flat
     h = Gemm g weights transB=1; scores = Softmax h axis=1; output scores";
+
+/// Runs each function, which takes options, as one test on the simulator and one on a GPU.
+macro_rules! on_each_gpu {
+    ($($test:ident),+ $(,)?) => {
+        mod sim {
+            $(#[test]
+            fn $test() {
+                super::$test(crate::on(ketch::Target::Sim));
+            })+
+        }
+        mod cuda {
+            $(#[test]
+            #[ignore = "needs a GPU"]
+            fn $test() {
+                super::$test(crate::on(ketch::Target::Cuda));
+            })+
+        }
+    };
+}
+use on_each_gpu;
+
+#[track_caller]
+fn refusal<T: std::fmt::Debug>(result: ketch::Result<T>, words: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == ketch::ErrorKind::InvalidInput && error.to_string().contains(words), "{error:?}");
+}
 
 fn model(text: &str) -> Model {
     Model::from_bytes(Sketch::new(17, text).bytes()).unwrap()

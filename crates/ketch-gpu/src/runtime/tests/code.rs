@@ -33,7 +33,8 @@ fn running_out_of_memory_gives_the_sizes_and_leaks_nothing() {
     assert_eq!(error.to_string(), "out of device memory: 512 bytes were wanted, and the device has 232 of 1000 free");
     assert_eq!(device.memory_use().unwrap().free, 1000);
 
-    let spilling = Program::new(&device, chain(5), &Options { spill: true, ..Options::default() }, &|_, _| ()).unwrap();
+    let options = Options { budget: crate::runtime::Budget::new(None, true), ..Options::default() };
+    let spilling = Program::new(&device, chain(5), &options, &|_, _| ()).unwrap();
     assert_eq!(spilling.instance().unwrap().spilled_bytes(), 512);
 }
 

@@ -100,7 +100,7 @@ fn large_inputs_arrive_whole(device: &Device) {
 
 fn a_limit_refuses_or_spills(device: &Device) {
     let limited = |spill| {
-        let options = Options { memory_limit: Some(1500), spill, ..Options::default() };
+        let options = Options { budget: crate::runtime::Budget::new(Some(1500), spill), ..Options::default() };
         Program::new(device, chain(5), &options, &|_, _| ()).unwrap()
     };
     let program = limited(false);
