@@ -9,7 +9,7 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use ketch_ir::{DType, Dim, Op, PadMode, Source as Coordinate, Value};
+use ketch_ir::{Binary, DType, Dim, Op, PadMode, Source as Coordinate, Value};
 
 use super::address::parts;
 use super::scalar::{self, computed_type, stored_type};
@@ -284,6 +284,16 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
             }
         };
         let _ = writeln!(self.body, "        {statement};");
+    }
+
+    /// Combines the vector with what is in memory, atomically. `scatter.cuh` must come first.
+    pub fn combine(&mut self, location: &Location, binary: Binary, code: &Code) {
+        let (pointer, ty) = (self.source.write(location.region, location.dtype), stored_type(location.dtype));
+        let (offset, combined) =
+            (self.source.index(&location.offset), scalar::apply_binary(binary, location.dtype, "a", "b"));
+        let arguments =
+            format!("{pointer} + ({offset}), ({ty}){}, []({ty} a, {ty} b) -> {ty} {{ return {combined}; }}", code.text);
+        let _ = writeln!(self.body, "        EACH({}) combine_atomically({arguments});", self.width);
     }
 
     /// Defines the struct, with an `evaluate` that gives `code`.

@@ -50,6 +50,16 @@ pub fn identity(reduce: Reduce, dtype: DType) -> Tensor {
     Tensor::scalar_of(dtype, value)
 }
 
+/// What a reduction combines its terms with.
+pub fn combiner(reduce: Reduce) -> Binary {
+    match reduce {
+        Reduce::Sum | Reduce::Mean => Binary::Add,
+        Reduce::Product => Binary::Mul,
+        Reduce::Max => Binary::Max,
+        Reduce::Min => Binary::Min,
+    }
+}
+
 /// An elementwise primitive applied to operands of type `from`, giving `to`.
 pub fn elementwise(op: &Op, from: DType, to: DType, operands: &[String]) -> String {
     match (op, operands) {

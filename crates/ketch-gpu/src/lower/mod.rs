@@ -10,15 +10,19 @@ mod normalize;
 mod product;
 mod product_plain;
 mod reduce;
+mod scan;
+mod scatter;
+mod sort;
 mod team;
 mod tile;
 mod tile_cost;
 
 use std::collections::HashMap;
 
-use ketch_ir::{DType, Dim, Graph, Op, Origin, Value};
+use ketch_ir::{DType, Dim, Graph, Op, Origin, Shape, Value};
 
 use crate::emit::{Index, Source};
+use crate::fuse::layout::axis_order;
 use crate::fuse::{self, Group, is_anchor};
 use crate::memory::{Memory, Place};
 use crate::plan::{Choices, Plan, Step};
@@ -90,6 +94,9 @@ impl<'g> Lowering<'g> {
             Op::Pool(pool, window) => self.pool(group, *pool, window),
             &Op::Softmax { axis, log } => self.softmax(group, axis, log),
             Op::Normalize { axes, center, epsilon } => self.norm(group, axes, *center, *epsilon),
+            &Op::Scan(reduce, axis) => vec![self.scan(group, reduce, axis)],
+            &Op::ArgSort { axis, descending } => vec![self.sort(group, axis, descending)],
+            Op::Scatter(sources, combine) => vec![self.scatter(group, sources, *combine)],
             Op::Custom(custom) => self.custom(group.root, custom).map(|()| Vec::new())?,
             Op::Part { .. } => self.part(group.root).into_iter().collect(),
             op if is_anchor(op) => return Err(self.unsupported(group.root, format!("there is no kernel for {op:?}"))),
@@ -137,6 +144,14 @@ impl<'g> Lowering<'g> {
 /// The widest vector, up to `most` elements, into which `size` always divides.
 fn vector_width(size: &Dim, most: usize) -> usize {
     Index::from(size).alignment(most)
+}
+
+/// The coordinates of `position` along `axis`, in the lane that `row` counts in the order of memory.
+fn lane_coordinates(shape: &Shape, inner: usize, axis: usize, position: Index) -> Vec<Index> {
+    let others: Vec<_> = axis_order(shape.len(), inner).into_iter().filter(|&other| other != axis).collect();
+    let mut at = vec![position; shape.len()];
+    spread(&Index::coordinate("row", &shape.with(axis, 1).count()), &others, shape, &mut at);
+    at
 }
 
 /// Spreads a row-major position over these axes of `shape`, and sets their coordinates.

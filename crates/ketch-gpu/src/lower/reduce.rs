@@ -5,7 +5,7 @@ use ketch_ir::{Binary, DType, Dim, Op, Pool, Reduce, Shape, Value, Window};
 use super::contraction::{Contraction, window_position};
 use super::team::{Axes, Rows, TEAM};
 use super::{Lowering, spread};
-use crate::emit::scalar::{apply_binary, computed_type, identity, literal};
+use crate::emit::scalar::{apply_binary, combiner, computed_type, identity, literal};
 use crate::emit::{Code, Fused, Index, Source};
 use crate::fuse::Group;
 use crate::fuse::layout::axis_order;
@@ -153,12 +153,6 @@ impl Lowering<'_> {
 fn define_goal(source: &mut Source<'_, '_>, Reduction { goal, dtype, rows, .. }: &Reduction<'_>) -> usize {
     let (total, outcome, start, admit, combine, finish) = match *goal {
         Goal::Combine(reduce) => {
-            let binary = match reduce {
-                Reduce::Sum | Reduce::Mean => Binary::Add,
-                Reduce::Product => Binary::Mul,
-                Reduce::Max => Binary::Max,
-                Reduce::Min => Binary::Min,
-            };
             let finish = match reduce {
                 Reduce::Mean => format!("divide(total, ({}){})", computed_type(*dtype), source.size(rows.terms())),
                 _ => "total".to_owned(),
@@ -168,7 +162,7 @@ fn define_goal(source: &mut Source<'_, '_>, Reduction { goal, dtype, rows, .. }:
                 "Number",
                 literal(&identity(reduce, *dtype)),
                 "value",
-                apply_binary(binary, *dtype, "a", "b"),
+                apply_binary(combiner(reduce), *dtype, "a", "b"),
                 finish,
             )
         }

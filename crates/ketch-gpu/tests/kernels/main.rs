@@ -15,6 +15,7 @@ macro_rules! on_every_device {
 mod layers;
 mod libraries;
 mod nvrtc;
+mod order;
 mod plans;
 mod random;
 

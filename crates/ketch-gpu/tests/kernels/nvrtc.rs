@@ -3,17 +3,21 @@
 use ketch_device::{Arch, Cache, Toolchain};
 use ketch_gpu::runtime::{Code, Compiler};
 use ketch_gpu::{Precision, Settings, lower_with_rivals};
+use ketch_ir::DType;
 use ketch_testing::{Case, Recipe};
 
 use crate::layers::{LAYERS, layer};
 use crate::optimized;
+use crate::order::{scan_graphs, scatter_graph, sort_graphs};
 
 fn compiles_for(arch: &str) {
     let arch: Arch = arch.parse().unwrap();
     let compiler = Compiler { toolchain: Toolchain::Nvrtc, arch, cache: Cache::default() };
     let random = (0..8).map(|seed| Case::random(seed, &Recipe::default()));
-    for (number, case) in LAYERS.iter().map(|text| layer(text)).chain(random).enumerate() {
-        let graph = optimized(&case.graph);
+    let cases = LAYERS.iter().map(|text| layer(text)).chain(random).map(|case| case.graph);
+    let scatters = [DType::F16, DType::I8, DType::F64].map(|dtype| scatter_graph(dtype, "add", 12));
+    for (number, graph) in cases.chain(scan_graphs()).chain(sort_graphs()).chain(scatters).enumerate() {
+        let graph = optimized(&graph);
         for precision in [Precision::F16, [Precision::F32, Precision::Bf16][number % 2]] {
             let settings = Settings {
                 arch,
@@ -21,7 +25,7 @@ fn compiles_for(arch: &str) {
                 precision,
                 libraries: Default::default(),
             };
-            let Ok(choices) = lower_with_rivals(&graph, &settings, 40) else { continue };
+            let choices = lower_with_rivals(&graph, &settings, 40).unwrap();
             let rivals = choices.rivals.iter().flat_map(|rivals| rivals.iter().rev().step_by(20));
             let steps: Vec<_> = choices.plan.steps.iter().chain(rivals).cloned().collect();
             let code =

@@ -6,12 +6,10 @@ use ketch_testing::{Family, Recipe, check_random_graphs};
 
 use crate::{optimized, run, storage};
 
-on_every_device!(float32, float16, bfloat16, without_the_passes, free_dimensions, data_movement);
+on_every_device!(float32, float16, bfloat16, without_the_passes, free_dimensions, data_movement, scatters_and_orders);
 
 fn recipe(precision: Precision) -> Recipe {
-    let families =
-        Family::ALL.iter().copied().filter(|family| ![Family::Scatter, Family::Order].contains(family)).collect();
-    Recipe { families, ..Recipe::default() }.stored_as(storage(precision))
+    Recipe::default().stored_as(storage(precision))
 }
 
 fn check(device: &Device, count: u64, recipe: &Recipe, precision: Precision) {
@@ -43,6 +41,12 @@ fn data_movement(device: &Device) {
     use Family::*;
     let recipe =
         Recipe { steps: 12, ..Recipe::of(&[View, View, View, Concat, Concat, Pad, Gather, Pool, Elementwise]) };
+    check_random_graphs(40, &recipe, |case| run(device, &case.graph, case, Precision::F32));
+}
+
+fn scatters_and_orders(device: &Device) {
+    use Family::*;
+    let recipe = Recipe { steps: 6, ..Recipe::of(&[Scatter, Scatter, Order, Order, View, Concat, Elementwise]) };
     check_random_graphs(40, &recipe, |case| run(device, &case.graph, case, Precision::F32));
 }
 
