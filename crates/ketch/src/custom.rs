@@ -182,7 +182,7 @@ impl Kernel {
     ///
     /// # Safety
     /// Ketch runs the source as it is. It must declare those arguments, read only the inputs and outputs, and write
-    /// only the outputs. The target `sim` reports most breaches.
+    /// only the outputs, whatever the inputs hold: tuning makes some up. The target `sim` reports most breaches.
     #[allow(unsafe_code, reason = "the caller vouches for the kernel")]
     pub unsafe fn new(entry: &str, source: &str, grid: [usize; 3], threads: usize) -> Self {
         let (entry, source, words, fills) = (entry.to_owned(), source.into(), Vec::new(), Vec::new());
