@@ -74,7 +74,7 @@ impl Lowering<'_> {
         if sort.length.less_than(span + 1) {
             return Runs { span, count: 1.into(), kept: sort.wanted.clone(), regions: None };
         }
-        let (count, kept) = (sort.length.ceil_div(span), sort.wanted.lesser(&span.into()));
+        let (count, kept) = (sort.length.ceil_div(span), sort.wanted.lesser(span));
         let shape = Shape(vec![sort.rows.clone(), count.clone(), kept.clone()]);
         let regions = [("keys", sort.dtypes[0]), ("positions", sort.dtypes[1])].map(|(name, dtype)| {
             let (name, ty) = (format!("{} {name}", sort.group.root), TensorType::new(dtype, shape.clone()));
