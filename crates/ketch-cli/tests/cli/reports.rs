@@ -98,5 +98,7 @@ fn dump_writes_every_stage() {
 fn devices_says_what_it_finds() {
     let report = Folder::with_model("").json("devices");
     let software = report["software"].as_array().unwrap();
-    assert!(software.iter().any(|component| component["name"] == "NVRTC" && component["detail"] != ""), "{report}");
+    for name in ["NVRTC", "cuBLASLt", "cuDNN"] {
+        assert!(software.iter().any(|component| component["name"] == name && component["detail"] != ""), "{report}");
+    }
 }

@@ -7,7 +7,7 @@ use ketch_device::{
 };
 use ketch_ir::{DType, Tensor};
 
-on_each_device!(every_algorithm_agrees_with_the_stand_in, small_routines_give_known_results);
+on_each_device!(every_algorithm_agrees_with_the_stand_in, small_routines_give_known_results, nan_survives);
 
 fn window(size: &[usize], stride: usize, padding: usize, groups: usize) -> Sliding {
     let each = |number| vec![number; size.len()];
@@ -164,6 +164,23 @@ fn small_routines_give_known_results(device: &Device) {
         (outcome.as_deref().ok() != Some(expected)).then(|| format!("{routine}: {outcome:?}, not {expected:?}"))
     };
     let failures: Vec<_> = cases.iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// As it does in Ketch's own kernels, even through a ReLU or a maximum.
+fn nan_survives(device: &Device) {
+    let mut failures = Vec::new();
+    for mut routine in [DType::F32, DType::F16].into_iter().flat_map(routines) {
+        routine.epilogue.addend = None;
+        // Only the first element of each operand is NaN, and the first result depends on it.
+        let element = |position| if position == 0 { f64::NAN } else { 1.0 };
+        for algorithm in device.algorithms(&routine, 4).unwrap() {
+            let first = run(device, &routine, &algorithm, element).map(|result| result[0]);
+            if !first.as_ref().is_ok_and(|first| first.is_nan()) {
+                failures.push(format!("{routine}: {} gives {first:?}", algorithm.name));
+            }
+        }
+    }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 

@@ -34,7 +34,6 @@ impl LibraryCall {
     }
 }
 
-/// Leaves out the buffers, so that the tuner knows equal work by it.
 impl fmt::Display for LibraryCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.algorithm {

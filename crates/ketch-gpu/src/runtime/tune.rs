@@ -14,7 +14,7 @@ use super::program::{Loaded, load};
 use super::sample::Sample;
 use super::select::Selector;
 use super::{Error, Instance, Options, Program, Progress, Result, select};
-use crate::plan::{Choices, Plan, Port, Step};
+use crate::plan::{Choices, Plan, Port, Step, Work};
 
 /// Rivals of each kind of step that are timed inside the plan.
 const FINALISTS: usize = 8;
@@ -122,9 +122,10 @@ fn key(device: &Device, choices: &Choices) -> Result<Key> {
 
 /// Equal for steps that differ only in their buffers.
 fn identity(step: &Step) -> Key {
-    match step.launch() {
-        Some(launch) => Key::of(&[launch.kernel.source.as_bytes(), format!("{:?}", launch.grid).as_bytes()]),
-        None => Key::of(&[step.work.to_string().as_bytes()]),
+    match &step.work {
+        Work::Library(call) => Key::of(&[format!("{:?} {}", call.routine, call.rank).as_bytes()]),
+        Work::Kernel(launch) => Key::of(&[launch.kernel.source.as_bytes(), format!("{:?}", launch.grid).as_bytes()]),
+        work => Key::of(&[work.to_string().as_bytes()]),
     }
 }
 
