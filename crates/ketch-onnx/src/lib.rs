@@ -24,9 +24,9 @@ pub mod proto {
     include!(concat!(env!("OUT_DIR"), "/onnx.rs"));
 }
 
-pub use custom::{CustomAttribute, CustomNode, CustomRule, CustomRules};
+pub use custom::{CustomNode, CustomRule, CustomRules};
 pub use error::{Error, ErrorKind, Result};
 pub use import::{Imported, Input, NodeOutput, import, import_with};
-pub use model::{Extent, Model, OperatorUse, Port};
+pub use model::{Attribute, Extent, Model, OperatorUse, Port};
 pub use ops::operator_names;
 pub use tensor::{decode_tensor, encode_tensor};

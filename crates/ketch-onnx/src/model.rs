@@ -56,7 +56,7 @@ pub struct OperatorUse {
 pub(crate) type Opsets = HashMap<String, i64>;
 
 /// The content of a graph, a branch or a function.
-pub(crate) struct Body {
+pub struct Body {
     pub(crate) inputs: Vec<String>,
     pub(crate) outputs: Vec<String>,
     /// A tensor of an unsupported type is an error only if it is used.
@@ -86,7 +86,9 @@ pub(crate) struct Node {
     pub(crate) attributes: Vec<(String, Attribute)>,
 }
 
-pub(crate) enum Attribute {
+/// The value of a node's attribute.
+#[allow(missing_docs, reason = "most names say it all")]
+pub enum Attribute {
     Int(i64),
     Float(f32),
     Text(String),

@@ -17,7 +17,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ketch_ir::{Custom, CustomKernel, Graph, HostFunction, Op, Origin, Shape};
-use ketch_onnx::{CustomAttribute, CustomNode, CustomRules};
+use ketch_onnx::{CustomNode, CustomRules};
 
 use crate::{DType, Element, Error, ErrorKind, Tensor};
 
@@ -109,7 +109,8 @@ impl Operator {
         if self.domain.is_empty() { self.name.clone() } else { format!("{}.{}", self.domain, self.name) }
     }
 
-    fn applied(&self, node: Node) -> Result<Custom> {
+    fn applied(&self, node: &CustomNode<'_>) -> Result<Custom> {
+        let node = Node::new(node)?;
         if self.host.is_none() && self.kernel.is_none() {
             return Err(format!("{} has neither a host function nor a kernel", self.full_name()).into());
         }
@@ -132,22 +133,24 @@ impl fmt::Debug for Operator {
 }
 
 impl Node {
-    fn new(node: CustomNode) -> Self {
+    fn new(node: &CustomNode<'_>) -> Result<Self> {
+        use ketch_onnx::Attribute as InFile;
         let ty = |ty: &ketch_ir::TensorType| TensorType { dtype: DType::from_ir(ty.dtype), shape: ty.shape.hints() };
-        let attribute = |attribute| match attribute {
-            CustomAttribute::Int(value) => Attribute::Int(value),
-            CustomAttribute::Float(value) => Attribute::Float(value),
-            CustomAttribute::Text(value) => Attribute::Text(value),
-            CustomAttribute::Ints(values) => Attribute::Ints(values),
-            CustomAttribute::Floats(values) => Attribute::Floats(values),
-            CustomAttribute::Texts(values) => Attribute::Texts(values),
-            CustomAttribute::Tensor(tensor) => Attribute::Tensor(Tensor(tensor)),
-        };
-        Self {
-            inputs: node.inputs.iter().map(ty).collect(),
-            output_count: node.outputs,
-            attributes: node.attributes.into_iter().map(|(name, value)| (name, attribute(value))).collect(),
+        let mut attributes = BTreeMap::new();
+        for &(name, attribute) in node.attributes {
+            let value = match attribute {
+                InFile::Int(value) => Attribute::Int(*value),
+                InFile::Float(value) => Attribute::Float(*value),
+                InFile::Text(value) => Attribute::Text(value.clone()),
+                InFile::Ints(values) => Attribute::Ints(values.clone()),
+                InFile::Floats(values) => Attribute::Floats(values.clone()),
+                InFile::Texts(values) => Attribute::Texts(values.clone()),
+                InFile::Tensor(tensor) => Attribute::Tensor(Tensor(tensor.clone()?)),
+                _ => return Err(format!("the attribute {name:?} is no number, string, list of those or tensor").into()),
+            };
+            attributes.insert(name.to_owned(), value);
         }
+        Ok(Self { inputs: node.inputs.iter().map(ty).collect(), output_count: node.outputs, attributes })
     }
 
     /// The types of its inputs. One that the node leaves out is `f32[0]`, or is not listed if no later one is given.
@@ -229,7 +232,7 @@ pub(crate) fn rules(operators: &[Operator]) -> CustomRules {
     let mut rules = CustomRules::new();
     for operator in operators.iter().cloned() {
         let key = (operator.domain.clone(), operator.name.clone());
-        rules.insert(key, Arc::new(move |node| operator.applied(Node::new(node)).map_err(|why| why.to_string())));
+        rules.insert(key, Arc::new(move |node| operator.applied(&node).map_err(|why| why.to_string())));
     }
     rules
 }
