@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use ketch::{Libraries, Options, Precision, Target};
 
-use crate::commands::{bench, devices, inspect, run, test, verify};
+use crate::commands::{bench, compile, devices, inspect, run, test, verify};
 use crate::report::Report;
 use crate::terminal;
 
@@ -27,6 +27,8 @@ pub enum Command {
     Run(run::Run),
     /// Time a model
     Bench(bench::Bench),
+    /// Save an engine, which runs without the ONNX file
+    Compile(compile::Compile),
     /// Compare a target with `ref`, and name the first node that departs
     Verify(verify::Verify),
     /// Run folders of ONNX test data
@@ -42,6 +44,7 @@ impl Command {
         match self {
             Self::Run(command) => command.execute(),
             Self::Bench(command) => command.execute(),
+            Self::Compile(command) => command.execute(),
             Self::Verify(command) => command.execute(),
             Self::Test(command) => Ok(command.execute(json)),
             Self::Inspect(command) => command.execute(),
@@ -60,7 +63,7 @@ pub struct Compiling {
     /// Which GPU to use
     #[arg(long, value_name = "N")]
     device: Option<usize>,
-    /// The GPU architecture to simulate or to plan for, such as sm_80
+    /// The GPU architecture to simulate or to compile for, such as sm_80
     #[arg(long)]
     arch: Option<String>,
     /// Use float16 inside; sums stay float32, and inputs and outputs keep their types
@@ -69,12 +72,18 @@ pub struct Compiling {
     /// Use bfloat16 inside
     #[arg(long)]
     bf16: bool,
+    /// Use float32 inside, whatever a saved engine says
+    #[arg(long, conflicts_with_all = ["fp16", "bf16"])]
+    fp32: bool,
     /// Choose GPU kernels by timing them on the device; the choices are cached
     #[arg(long)]
     tune: bool,
-    /// When to use vendor libraries: auto (where --tune finds them quicker), never or always
-    #[arg(long, value_name = "WHEN", default_value_t)]
-    libraries: Libraries,
+    /// Do not tune, whatever a saved engine says
+    #[arg(long, conflicts_with = "tune")]
+    no_tune: bool,
+    /// When to use vendor libraries: auto (where --tune finds them quicker), never or always [default: auto]
+    #[arg(long, value_name = "WHEN")]
+    libraries: Option<Libraries>,
     /// The most GPU streams on which to run independent branches
     #[arg(long, value_name = "N")]
     streams: Option<NonZeroUsize>,
@@ -92,12 +101,16 @@ pub struct Compiling {
 impl Compiling {
     /// The precision, if a flag sets it.
     pub fn precision(&self) -> Option<Precision> {
-        self.fp16.then_some(Precision::F16).or(self.bf16.then_some(Precision::Bf16))
+        let flags = [(self.fp32, Precision::F32), (self.fp16, Precision::F16), (self.bf16, Precision::Bf16)];
+        flags.into_iter().find_map(|(is_set, precision)| is_set.then_some(precision))
     }
 
+    /// What no flag sets is left open, for a saved engine to fill in.
     pub fn options(&self) -> Options {
-        let mut options = Options::default().target(self.target).precision(self.precision().unwrap_or_default());
-        options = self.device.into_iter().fold(options.tune(self.tune).libraries(self.libraries), Options::device);
+        let mut options = self.precision().into_iter().fold(Options::default().target(self.target), Options::precision);
+        options = (self.tune || self.no_tune).then_some(self.tune).into_iter().fold(options, Options::tune);
+        options = self.libraries.into_iter().fold(options, Options::libraries);
+        options = self.device.into_iter().fold(options, Options::device);
         options = self.arch.iter().fold(options, Options::arch);
         options = self.streams.map(NonZeroUsize::get).into_iter().fold(options, Options::streams);
         options = self.memory_limit.into_iter().fold(options.spill(self.spill), Options::memory_limit);

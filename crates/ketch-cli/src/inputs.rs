@@ -26,7 +26,7 @@ pub struct Inputs {
 
 pub type Feed = Vec<(String, Tensor)>;
 
-fn named_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
+pub fn named_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
     const EXPECTED: &str = "expected a name and sizes, such as images=1x3x320x320";
     let (name, sizes) = text.rsplit_once('=').ok_or(EXPECTED)?;
     let sizes = sizes.split_terminator('x').map(str::parse).collect::<Result<_, _>>();

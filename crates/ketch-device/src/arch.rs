@@ -21,6 +21,12 @@ impl Arch {
         capability >= wanted
     }
 
+    /// What a real GPU of this architecture is compiled for.
+    pub fn native(self) -> Self {
+        let Self::Nvidia { capability, .. } = self;
+        Self::Nvidia { capability, specific: capability == 90 }
+    }
+
     /// Threads that run in step.
     pub fn lanes(self) -> usize {
         32

@@ -1,6 +1,6 @@
 //! A model's files: the model itself, and the weights beside it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
@@ -16,12 +16,12 @@ fn cannot_read(path: &Path, error: &io::Error) -> Error {
 }
 
 /// A file's content: mapped if it is a plain file, and read if it is a pipe.
-pub(crate) fn map(path: &Path) -> Result<Bytes> {
+pub fn map(path: &Path) -> Result<Bytes> {
     let content = File::open(path).and_then(|mut file| {
         if file.metadata()?.is_file() {
             #[allow(unsafe_code)]
-            // SAFETY: The map is read-only, and is dropped before `Model::open` returns, since all that is kept is
-            // copied out of it. As with any mapped file, no other process may rewrite it during that moment.
+            // SAFETY: The map is read-only, and is dropped once the model is read or saved, since all that is kept is
+            // copied out of it. As with any mapped file, no other process may rewrite it meanwhile.
             return unsafe { memmap2::Mmap::map(&file) }.map(Bytes::from_owner);
         }
         let mut content = Vec::new();
@@ -57,12 +57,21 @@ pub(crate) fn mistaken_for_model(bytes: &[u8]) -> Option<&'static str> {
 pub(crate) struct ExternalFiles {
     /// `None` for a model given as bytes, which may refer to no file.
     model: Option<PathBuf>,
-    mapped: Mutex<HashMap<String, Bytes>>,
+    mapped: Mutex<BTreeMap<String, Bytes>>,
 }
 
 impl ExternalFiles {
     pub(crate) fn beside(model: Option<&Path>) -> Self {
         Self { model: model.map(Path::to_owned), mapped: Mutex::default() }
+    }
+
+    /// These files and no others.
+    pub(crate) fn holding(files: BTreeMap<String, Bytes>) -> Self {
+        Self { model: None, mapped: Mutex::new(files) }
+    }
+
+    pub(crate) fn into_contents(self) -> BTreeMap<String, Bytes> {
+        self.mapped.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn content(&self, location: &str) -> Result<Bytes> {

@@ -26,7 +26,8 @@ pub mod proto {
 
 pub use custom::{CustomNode, CustomRule, CustomRules};
 pub use error::{Error, ErrorKind, Result};
+pub use file::map as map_file;
 pub use import::{Imported, Input, NodeOutput, import, import_with};
-pub use model::{Attribute, Extent, Model, OperatorUse, Port};
+pub use model::{Attribute, Extent, Model, OperatorUse, Port, Source};
 pub use ops::operator_names;
 pub use tensor::{decode_tensor, encode_tensor};

@@ -19,6 +19,15 @@ pub struct Model {
     pub(crate) metadata: BTreeMap<String, String>,
 }
 
+/// The contents of a model's files.
+#[derive(Clone, Default)]
+pub struct Source {
+    /// The `.onnx` file.
+    pub onnx: Bytes,
+    /// Each file of external data, under the location by which the model refers to it.
+    pub data: BTreeMap<String, Bytes>,
+}
+
 /// An input or output as the file declares it.
 #[derive(Clone, Debug)]
 pub struct Port {
@@ -106,8 +115,19 @@ pub enum Attribute {
 impl Model {
     /// Reads a file, and the external data beside it.
     pub fn open(path: &Path) -> Result<Self> {
-        let bytes = file::map(path)?;
-        decode::model(bytes, &ExternalFiles::beside(Some(path))).map_err(|error| error.at(path.display()))
+        Self::read(file::map(path)?, path).map(|(model, _)| model)
+    }
+
+    /// As [`Self::open`], given the file's content. Also gives all that the model was read from.
+    pub fn read(onnx: Bytes, path: &Path) -> Result<(Self, Source)> {
+        let files = ExternalFiles::beside(Some(path));
+        let model = decode::model(onnx.clone(), &files).map_err(|error| error.at(path.display()))?;
+        Ok((model, Source { onnx, data: files.into_contents() }))
+    }
+
+    /// Reads a model again, with no files.
+    pub fn from_source(source: &Source) -> Result<Self> {
+        decode::model(source.onnx.clone(), &ExternalFiles::holding(source.data.clone()))
     }
 
     /// Reads a file's content, which cannot have external data.

@@ -58,10 +58,10 @@ impl Backend {
                 Err(error) => return Err(error),
             },
         };
-        if matches!(backend, Self::Cpu) && options.precision != Precision::F32 {
-            tracing::info!("the target cpu ignores {} and computes in float32", options.precision);
+        if let (Self::Cpu, Some(precision @ (Precision::F16 | Precision::Bf16))) = (&backend, options.precision) {
+            tracing::info!("the target cpu ignores {precision} and computes in float32");
         }
-        if matches!(backend, Self::Cpu) && options.tune {
+        if matches!(backend, Self::Cpu) && options.tunes() {
             tracing::info!("the target cpu has nothing to tune");
         }
         if !matches!(backend, Self::Gpu(_)) && options.memory_limit.is_some() {
@@ -86,13 +86,12 @@ impl Backend {
     }
 
     pub(crate) fn compile(&self, imported: Graph, dump: &Dump) -> Result<Program> {
-        dump.text("imported.txt", &imported)?;
         if !matches!(self, Self::Gpu(_)) {
             check_on_host(&imported)?;
         }
-        let optimized = || optimize(&imported).and_then(|graph| dump.text("optimized.txt", &graph).map(|()| graph));
+        let optimized = || dump.optimize(&imported);
         Ok(match self {
-            Self::Ref => Program::Ref(Arc::new(imported)),
+            Self::Ref => dump.text("imported.txt", &imported).map(|()| Program::Ref(Arc::new(imported)))?,
             Self::Cpu => Program::Cpu(ketch_cpu::Program::compile(&optimized()?).lift()?),
             Self::Gpu(gpu) => {
                 Program::Gpu(gpu.compile(&optimized()?, dump).map_err(|why| blame_kernel(&imported, why))?)
@@ -148,6 +147,12 @@ impl Dump {
         let Some(folder) = &self.0 else { return Ok(()) };
         let written = fs::create_dir_all(folder).and_then(|()| write(folder));
         written.map_err(|error| ErrorKind::Io.because(format_args!("cannot write to {folder:?}: {error}")))
+    }
+
+    /// Optimises a graph, writing it before and after.
+    pub(crate) fn optimize(&self, imported: &Graph) -> Result<Graph> {
+        self.text("imported.txt", imported)?;
+        optimize(imported).and_then(|graph| self.text("optimized.txt", &graph).map(|()| graph))
     }
 
     fn text(&self, file: &str, content: &dyn Display) -> Result<()> {

@@ -8,8 +8,7 @@ use ketch_ir::Tensor;
 use ketch_onnx::Imported;
 
 use crate::backend::{Backend, Dump, Program};
-use crate::error::Lift;
-use crate::inputs::{Signature, blame_shapes, import, import_for};
+use crate::inputs::{Signature, import_fixed, import_for};
 use crate::memory::{Device, View};
 use crate::recent::Recent;
 use crate::{Model, Options, Result, Session, Target};
@@ -56,6 +55,7 @@ impl Variant {
 
 impl Engine {
     pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
+        let options = &model.complete(options);
         let mut shared = Shared {
             model: model.clone(),
             signature: Signature::new(model, options)?,
@@ -65,17 +65,8 @@ impl Engine {
             compiled: AtomicUsize::new(0),
             only: None,
         };
-        if let Some(inputs) = shared.signature.fixed_inputs() {
-            match import(model, options, &inputs) {
-                Err(error) if error.kind == ketch_onnx::ErrorKind::NeedsInput => {
-                    tracing::debug!("compiling waits for the first run: {error}");
-                }
-                imported => {
-                    let imported = imported.map_err(|error| blame_shapes(model, &inputs, error)).lift()?;
-                    shared.only = Some(shared.compile(imported, &[])?);
-                }
-            }
-        }
+        let imported = import_fixed(model, options, &shared.signature)?;
+        shared.only = imported.map(|imported| shared.compile(imported, &[])).transpose()?;
         Ok(Self(Arc::new(shared)))
     }
 

@@ -31,7 +31,7 @@ impl Signature {
     }
 
     /// What to import for before any run, if every shape is fixed.
-    pub(crate) fn fixed_inputs(&self) -> Option<Vec<Input>> {
+    fn fixed_inputs(&self) -> Option<Vec<Input>> {
         let ty = |port: &Port| Some(TensorType::new(port.dtype?.to_ir(), Shape::of(&port.fixed_shape()?)));
         self.0.iter().map(|port| Some(Input { ty: ty(port)?, value: None })).collect()
     }
@@ -82,12 +82,24 @@ pub(crate) fn import_for(model: &Model, options: &Options, tensors: &[ketch_ir::
     import(model, options, &inputs).map_err(|error| blame_shapes(model, &inputs, error)).lift()
 }
 
-pub(crate) fn import(model: &Model, options: &Options, inputs: &[Input]) -> ketch_onnx::Result<Imported> {
+/// Imports a model before any run, unless its inputs can differ in some way that matters.
+pub(crate) fn import_fixed(model: &Model, options: &Options, signature: &Signature) -> Result<Option<Imported>> {
+    let Some(inputs) = signature.fixed_inputs() else { return Ok(None) };
+    match import(model, options, &inputs) {
+        Err(error) if error.kind == ketch_onnx::ErrorKind::NeedsInput => {
+            tracing::debug!("compiling waits for the first run: {error}");
+            Ok(None)
+        }
+        imported => imported.map(Some).map_err(|error| blame_shapes(model, &inputs, error)).lift(),
+    }
+}
+
+fn import(model: &Model, options: &Options, inputs: &[Input]) -> ketch_onnx::Result<Imported> {
     ketch_onnx::import_with(&model.onnx, Scope::default(), inputs, &crate::custom::rules(&options.operators))
 }
 
 /// Adds to an error the shapes that the model itself does not fix.
-pub(crate) fn blame_shapes(model: &Model, inputs: &[Input], mut error: ketch_onnx::Error) -> ketch_onnx::Error {
+fn blame_shapes(model: &Model, inputs: &[Input], mut error: ketch_onnx::Error) -> ketch_onnx::Error {
     let chosen =
         model.inputs().iter().zip(inputs).filter(|(port, input)| port.fixed_shape() != Some(input.ty.shape.hints()));
     let chosen: Vec<_> = chosen.map(|(port, input)| format!("input {:?} is {}", port.name, input.ty)).collect();

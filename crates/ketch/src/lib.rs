@@ -27,6 +27,7 @@ pub mod memory;
 mod model;
 mod options;
 mod recent;
+mod saved;
 mod session;
 mod tensor;
 
@@ -34,5 +35,6 @@ pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use model::{Extent, Model, Operator, Port};
 pub use options::{Libraries, Options, Precision, Target};
+pub use saved::{SavedEngine, save_engine};
 pub use session::{Outputs, Session};
 pub use tensor::{DType, Element, Tensor};

@@ -5,7 +5,10 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use ketch_onnx::Source;
+
 use crate::error::Lift;
+use crate::saved::{self, Saved};
 use crate::{DType, Engine, ErrorKind, Options, Result};
 
 /// An ONNX model with its weights. It no longer needs its files, and clones share it.
@@ -14,6 +17,7 @@ pub struct Model {
     pub(crate) onnx: Arc<ketch_onnx::Model>,
     inputs: Arc<[Port]>,
     outputs: Arc<[Port]>,
+    saved: Option<Arc<Saved>>,
 }
 
 /// An input or output as the model declares it. It prints its type, such as `f32[batch,3,224,224]`.
@@ -51,19 +55,55 @@ pub struct Operator {
 }
 
 impl Model {
-    /// Reads an `.onnx` file, and any external data in its folder.
+    /// Reads an `.onnx` file with any external data in its folder, or an engine that [`save_engine`] wrote.
+    ///
+    /// A saved engine holds code that compiling it may load, so open only those that you trust.
+    ///
+    /// [`save_engine`]: crate::save_engine
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        ketch_onnx::Model::open(path.as_ref()).map(Self::new).lift()
+        Self::open_with_source(path.as_ref()).map(|(model, _)| model)
     }
 
-    /// Reads the content of an `.onnx` file. It cannot refer to other files.
+    /// As [`Self::open`], given the content of the file. It cannot refer to other files.
     pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Self> {
-        ketch_onnx::Model::from_bytes(bytes.into()).map(Self::new).lift()
+        match bytes.into() {
+            bytes if saved::is_engine(&bytes) => Self::restore(bytes.into()).map(|(model, _)| model),
+            bytes => ketch_onnx::Model::from_bytes(bytes).map(|onnx| Self::new(onnx, None)).lift(),
+        }
     }
 
-    fn new(onnx: ketch_onnx::Model) -> Self {
-        let ports = |ports: &[ketch_onnx::Port]| ports.iter().map(Port::new).collect();
-        Self { inputs: ports(onnx.inputs()), outputs: ports(onnx.outputs()), onnx: Arc::new(onnx) }
+    pub(crate) fn open_with_source(path: &Path) -> Result<(Self, Source)> {
+        let bytes = ketch_onnx::map_file(path).lift()?;
+        if saved::is_engine(&bytes) {
+            return Self::restore(bytes).map_err(|why| why.kind().because(format_args!("{}: {why}", path.display())));
+        }
+        ketch_onnx::Model::read(bytes, path).map(|(onnx, source)| (Self::new(onnx, None), source)).lift()
+    }
+
+    fn restore(engine: bytes::Bytes) -> Result<(Self, Source)> {
+        let (source, saved) = saved::read(engine)?;
+        Ok((Self::new(ketch_onnx::Model::from_source(&source).lift()?, Some(saved)), source))
+    }
+
+    fn new(onnx: ketch_onnx::Model, saved: Option<Saved>) -> Self {
+        let input = |port: &ketch_onnx::Port| {
+            let (port, shape) =
+                (Port::new(port), saved.as_ref().and_then(|saved| saved.options.shapes.get(&port.name)));
+            Port { shape: shape.map(|shape| shape.iter().copied().map(Extent::Fixed).collect()).or(port.shape), ..port }
+        };
+        let (inputs, outputs) =
+            (onnx.inputs().iter().map(input).collect(), onnx.outputs().iter().map(Port::new).collect());
+        Self { inputs, outputs, onnx: Arc::new(onnx), saved: saved.map(Arc::new) }
+    }
+
+    /// If it was read from a saved engine, the options that were set for that, by name and as text.
+    pub fn saved_options(&self) -> Option<BTreeMap<String, String>> {
+        self.saved.as_ref().map(|saved| saved::spell(&saved.options))
+    }
+
+    /// The options with whatever they leave open taken from the saved engine, if this is one.
+    pub(crate) fn complete(&self, options: &Options) -> Options {
+        self.saved.as_ref().map_or_else(|| options.clone(), |saved| saved.complete(options))
     }
 
     /// The inputs that a run needs.

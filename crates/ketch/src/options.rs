@@ -82,22 +82,26 @@ named! {
 }
 
 /// How to compile and run a model. Start from the default, and chain what differs.
+///
+/// For a model that is read from a saved engine, whatever is not set here is as it was saved.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
     pub(crate) target: Target,
     pub(crate) device: Option<usize>,
     pub(crate) arch: Option<String>,
-    pub(crate) precision: Precision,
+    pub(crate) precision: Option<Precision>,
     pub(crate) streams: Option<usize>,
-    pub(crate) tune: bool,
-    pub(crate) libraries: Libraries,
+    pub(crate) tune: Option<bool>,
+    pub(crate) libraries: Option<Libraries>,
     pub(crate) spin: bool,
     pub(crate) memory_limit: Option<usize>,
     pub(crate) spill: bool,
     pub(crate) shapes: BTreeMap<String, Vec<usize>>,
     pub(crate) dump: Option<PathBuf>,
     pub(crate) progress: Progress,
+    /// From a saved engine.
+    pub(crate) compiled: Arc<crate::saved::Compiled>,
     pub(crate) operators: Vec<crate::custom::Operator>,
 }
 
@@ -117,6 +121,10 @@ impl fmt::Debug for Progress {
 }
 
 impl Options {
+    pub(crate) fn tunes(&self) -> bool {
+        self.tune.unwrap_or(false)
+    }
+
     /// Where to run. A named target that is missing is an error.
     pub fn target(self, target: Target) -> Self {
         Self { target, ..self }
@@ -134,17 +142,17 @@ impl Options {
 
     /// The precision inside the model. Targets on the CPU keep float32.
     pub fn precision(self, precision: Precision) -> Self {
-        Self { precision, ..self }
+        Self { precision: Some(precision), ..self }
     }
 
     /// Whether to choose GPU kernels by timing them on the device, which takes longer once. The choices are cached.
     pub fn tune(self, tune: bool) -> Self {
-        Self { tune, ..self }
+        Self { tune: Some(tune), ..self }
     }
 
     /// When to use the GPU vendor's libraries. None is loaded unless it is used or timed.
     pub fn libraries(self, libraries: Libraries) -> Self {
-        Self { libraries, ..self }
+        Self { libraries: Some(libraries), ..self }
     }
 
     /// The most GPU streams on which to run independent branches side by side.

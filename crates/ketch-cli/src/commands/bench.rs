@@ -17,7 +17,7 @@ use crate::report::{Report, bytes, table};
 
 #[derive(Args)]
 pub struct Bench {
-    /// An .onnx file
+    /// An .onnx file, or a saved .ketch engine
     model: PathBuf,
     /// How many runs to time [default: about a second's worth]
     #[arg(long, value_name = "N")]
@@ -38,7 +38,7 @@ fn milliseconds(time: Duration) -> f64 {
 impl Bench {
     pub fn execute(self) -> Result<Report> {
         let options = self.inputs.with_shapes(self.compiling.options()).spin(true);
-        diagnostics::start_driver(&options)?;
+        diagnostics::start_driver(&options);
         let start = Instant::now();
         let model = Model::open(&self.model)?;
         let opening = start.elapsed();

@@ -14,7 +14,7 @@ use crate::report::{Report, printable, table};
 
 #[derive(Args)]
 pub struct Inspect {
-    /// An .onnx file
+    /// An .onnx file, or a saved .ketch engine
     model: PathBuf,
     /// Print a stage of the compilation
     #[arg(long, value_name = "NAME")]
@@ -70,6 +70,9 @@ fn describe(model: &Model) -> Report {
         text += "Metadata\n";
         text += &table(model.metadata().iter().map(|(key, value)| [key.clone(), shortened(value)]));
     }
+    if let Some(options) = model.saved_options().filter(|options| !options.is_empty()) {
+        text += &format!("Saved options\n{}", table(options.into_iter().map(Into::into)));
+    }
     let unsupported: Vec<_> = operators.iter().filter(|used| !used.supported).map(|used| used.name.as_str()).collect();
     if !unsupported.is_empty() {
         text += &format!("Ketch cannot run this model, for want of {}\n", printable(&unsupported.join(", ")));
@@ -82,6 +85,7 @@ fn describe(model: &Model) -> Report {
         "operators": operators.iter().map(entry).collect::<Value>(),
         "unsupported": unsupported,
         "metadata": model.metadata(),
+        "saved_options": model.saved_options(),
     });
     Report::success(text, json)
 }

@@ -20,7 +20,7 @@ const TOP: usize = 5;
 
 #[derive(Args)]
 pub struct Run {
-    /// An .onnx file
+    /// An .onnx file, or a saved .ketch engine
     model: PathBuf,
     /// Write the outputs to this folder, which is created
     #[arg(long, value_name = "DIR")]

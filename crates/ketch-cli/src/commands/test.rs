@@ -116,7 +116,8 @@ impl Test {
             let name = case.file_name().unwrap_or_default();
             options = self.compiling.dump.iter().fold(options, |options, folder| options.dump(folder.join(name)));
         }
-        let model = Model::open(case.join("model.onnx"))?;
+        let [onnx, engine] = ["model.onnx", "model.ketch"].map(|name| case.join(name));
+        let model = Model::open(if !onnx.exists() && engine.exists() { engine } else { onnx })?;
         let mut session = model.compile(&options)?.session()?;
         let is_data_set = |name: &String| name.starts_with("test_data_set");
         let names = fs::read_dir(case)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());

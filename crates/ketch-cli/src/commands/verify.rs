@@ -14,7 +14,7 @@ use crate::report::{Report, table};
 
 #[derive(Args)]
 pub struct Verify {
-    /// An .onnx file
+    /// An .onnx file, or a saved .ketch engine
     model: PathBuf,
     /// The largest relative L2 error that passes [default: 0.0001; 0.01 with --fp16; 0.05 with --bf16]
     #[arg(long, value_name = "X", value_parser = tolerance)]
@@ -27,12 +27,13 @@ pub struct Verify {
 
 impl Verify {
     pub fn execute(self) -> Result<Report> {
-        let limit = self.relative_l2.unwrap_or(match self.compiling.precision() {
+        let model = Model::open(&self.model)?;
+        let saved = || model.saved_options()?.get("precision")?.parse().ok();
+        let limit = self.relative_l2.unwrap_or(match self.compiling.precision().or_else(saved) {
+            Some(Precision::F32) | None => 1e-4,
             Some(Precision::F16) => 1e-2,
             Some(_) => 5e-2,
-            None => 1e-4,
         });
-        let model = Model::open(&self.model)?;
         let (options, feed) = (self.inputs.with_shapes(self.compiling.options()), self.inputs.read_or_make(&model)?);
         let result = diagnostics::verify(&model, &options, &feed, limit)?;
 

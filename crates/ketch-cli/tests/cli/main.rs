@@ -1,13 +1,14 @@
 //! The `ketch` command, as a user runs it.
 
 mod cases;
+mod engines;
 mod formats;
 mod memory;
 mod mistakes;
 mod reports;
 
 use std::fs;
-use std::process::Command;
+use std::process::{Command, Output};
 
 use ketch_onnx::encode_tensor;
 use ketch_onnx::testing::{Sketch, tensor};
@@ -21,6 +22,13 @@ struct Finished {
     status: i32,
     output: String,
     errors: String,
+}
+
+impl From<Output> for Finished {
+    fn from(done: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { status: done.status.code().unwrap(), output: text(done.stdout), errors: text(done.stderr) }
+    }
 }
 
 impl Folder {
@@ -44,12 +52,16 @@ impl Folder {
         fs::read(self.0.path().join(name)).expect(name)
     }
 
-    fn ketch(&self, arguments: &str) -> Finished {
+    /// With its cache in the folder `cache`.
+    fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ketch"));
         command.current_dir(self.0.path()).env("KETCH_CACHE", self.0.path().join("cache")).env_remove("KETCH_LOG");
-        let done = command.args(arguments.split(' ')).output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        Finished { status: done.status.code().unwrap(), output: text(done.stdout), errors: text(done.stderr) }
+        command.args(arguments.split(' '));
+        command
+    }
+
+    fn ketch(&self, arguments: &str) -> Finished {
+        self.command(arguments).output().unwrap().into()
     }
 
     /// The standard output of a command that must succeed.

@@ -81,7 +81,7 @@ impl Cuda {
             + attribute(DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let facts = Facts {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-            arch: Arch::Nvidia { capability, specific: capability == 90 },
+            arch: Arch::Nvidia { capability, specific: false }.native(),
             multiprocessors: attribute(DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             toolchain: Toolchain::Nvrtc,
         };

@@ -40,4 +40,4 @@ pub use place::Placement;
 pub use program::{Budget, Options, Program};
 pub use schedule::{Action, Schedule};
 pub use select::select;
-pub use tune::tune;
+pub use tune::{Tunings, tune, tune_or_recall};

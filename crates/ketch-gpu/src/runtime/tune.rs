@@ -4,7 +4,8 @@
 //! are always cached and its neighbours are itself, so the best few are then timed again inside the whole plan.
 //! A library's call is a rival like any other, except that it is passed over if it is missing, refuses or is wrong.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ketch_device::{Device, Key, Library};
@@ -23,23 +24,41 @@ const SPAN: Duration = Duration::from_micros(120);
 const PLAN_SPAN: Duration = Duration::from_micros(800);
 
 /// The plan with the quickest of each step's choices. The outcome is cached.
-pub fn tune(device: &Device, mut choices: Choices, options: &Options, progress: Progress<'_>) -> Result<Plan> {
-    let key = key(device, &choices)?;
-    let cached = options.cache.get(&key).and_then(|bytes| serde_json::from_slice(&bytes).ok());
-    let picks = match cached.filter(|(_, libraries): &Outcome| still_holds(device, libraries)) {
-        Some((picks, _)) => picks,
+pub fn tune(device: &Device, choices: Choices, options: &Options, progress: Progress<'_>) -> Result<Plan> {
+    tune_or_recall(device, choices, options, &Tunings::new(), progress).map(|(plan, _)| plan)
+}
+
+/// Outcomes of tuning, each under a digest of the GPU and of every candidate.
+pub type Tunings = BTreeMap<Key, Arc<[u8]>>;
+
+/// As [`tune`], and gives the outcome to save. If `earlier` has it, nothing is timed and no compiler is needed.
+pub fn tune_or_recall(
+    device: &Device,
+    mut choices: Choices,
+    options: &Options,
+    earlier: &Tunings,
+    progress: Progress<'_>,
+) -> Result<(Plan, Tunings)> {
+    let key = key(device, &choices);
+    let cache_key = device.facts().toolchain.version().map(|version| Key::of(&[&key.0, version.as_bytes()]));
+    let read = |bytes: &[u8]| {
+        serde_json::from_slice(bytes).ok().filter(|(_, libraries): &Outcome| still_holds(device, libraries))
+    };
+    let cached = || read(&options.cache.get(cache_key.as_ref().ok()?)?);
+    let outcome = match earlier.get(&key).and_then(|bytes| read(bytes)).or_else(cached) {
+        Some(outcome) => outcome,
         None => {
-            let kind_of = kinds(&choices);
+            let (cache_key, kind_of) = (cache_key?, kinds(&choices));
             let usable = settle(device, &mut choices, &kind_of)?;
             let picks = Tuner::new(device, &choices, kind_of, usable, options, progress)?.picks()?;
             let outcome: Outcome = (picks.clone(), assumptions(device, &choices, &picks));
-            options.cache.put(&key, &serde_json::to_vec(&outcome).unwrap_or_default());
-            picks
+            options.cache.put(&cache_key, &serde_json::to_vec(&outcome).unwrap_or_default());
+            outcome
         }
     };
-    let mut plan = choices.picked(&picks);
+    let mut plan = choices.picked(&outcome.0);
     select(device, &mut plan)?;
-    Ok(plan)
+    Ok((plan, [(key, serde_json::to_vec(&outcome).unwrap_or_default().into())].into()))
 }
 
 /// Each step's pick, and what that assumes of the libraries.
@@ -109,15 +128,14 @@ fn roomy(choices: &Choices) -> Plan {
     plan
 }
 
-/// Of all that decides the outcome: the GPU, the compiler and every candidate.
-fn key(device: &Device, choices: &Choices) -> Result<Key> {
+/// Of all that decides the outcome but the compiler: the GPU and every candidate.
+fn key(device: &Device, choices: &Choices) -> Key {
     let facts = device.facts();
-    let mut parts =
-        vec![format!("tuning {} {} {}", facts.name, facts.multiprocessors, facts.toolchain.version()?).into_bytes()];
+    let mut parts = vec![format!("tuning {} {}", facts.name, facts.multiprocessors).into_bytes()];
     for step in (0..choices.rivals.len()).flat_map(|step| choices.candidates(step)) {
         parts.push(identity(step).0.to_vec());
     }
-    Ok(Key::of(&parts.iter().map(Vec::as_slice).collect::<Vec<_>>()))
+    Key::of(&parts.iter().map(Vec::as_slice).collect::<Vec<_>>())
 }
 
 /// Equal for steps that differ only in their buffers.

@@ -2,10 +2,10 @@
 
 use ketch_device::{Device, Toolchain};
 
-use crate::backend::{Backend, processor_name};
+use crate::backend::processor_name;
 use crate::error::Lift;
-use crate::gpu::cuda_device;
-use crate::{Options, Result};
+use crate::gpu::{Gpu, cuda_device};
+use crate::{Options, Result, Target};
 
 /// The GPUs, the processor and the software that Ketch finds.
 #[derive(Clone, Debug)]
@@ -73,6 +73,9 @@ fn describe(index: usize) -> Result<GpuInfo> {
 }
 
 /// Starts the driver of the target that these options choose, so that the first compilation does not wait for it.
-pub fn start_driver(options: &Options) -> Result<()> {
-    Backend::open(options).map(drop)
+pub fn start_driver(options: &Options) {
+    if matches!(options.target, Target::Auto | Target::Cuda) {
+        // Whether a missing GPU or compiler matters is for compiling to say, which knows the model.
+        let _ = Gpu::cuda(options);
+    }
 }

@@ -39,6 +39,7 @@ pub fn stage(
     stage: Stage,
     format: Format,
 ) -> Result<String> {
+    let options = &model.complete(options);
     let inputs = Signature::new(model, options)?.arrange(inputs.iter().cloned())?;
     let imported = import_for(model, options, &inputs)?.graph;
     let graph = if stage == Stage::Imported { imported } else { optimize(&imported)? };

@@ -61,6 +61,7 @@ pub fn relative_l2(actual: &Tensor, expected: &Tensor) -> f64 {
 /// If one departs by more than `tolerance`, the model is cut short at ever closer points to find the node. A cut turns
 /// only the values that cross it into outputs, so all that comes before is fused as in the whole model.
 pub fn verify(model: &Model, options: &Options, inputs: &[(String, Tensor)], tolerance: f64) -> Result<Verification> {
+    let options = &model.complete(options);
     let inputs = Signature::new(model, options)?.arrange(inputs.iter().cloned())?;
     let (backend, imported) = (Backend::open(options)?, import_for(model, options, &inputs)?);
     crate::custom::check_on_host(&imported.graph)?;

@@ -6,6 +6,7 @@ mod damage;
 mod memory;
 mod mistakes;
 mod running;
+mod saved;
 
 use ketch::{Model, Options, Session, Target, Tensor};
 use ketch_onnx::testing::Sketch;

@@ -1,0 +1,45 @@
+//! `ketch compile`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+
+use crate::arguments::Compiling;
+use crate::inputs::named_shape;
+use crate::report::{Report, bytes};
+
+#[derive(Args)]
+pub struct Compile {
+    /// An .onnx file, or a saved .ketch engine
+    model: PathBuf,
+    /// The engine to write
+    #[arg(short, long, value_name = "FILE.ketch")]
+    output: PathBuf,
+    /// Set or override an input's shape, such as images=1x3x320x320
+    #[arg(long, value_name = "NAME=SHAPE", value_parser = named_shape)]
+    shape: Vec<(String, Vec<usize>)>,
+    #[command(flatten)]
+    compiling: Compiling,
+}
+
+impl Compile {
+    pub fn execute(self) -> Result<Report> {
+        let options = self.shape.iter().fold(self.compiling.options(), |all, (name, shape)| all.shape(name, shape));
+        let saved = ketch::save_engine(&self.model, &options, &self.output)?;
+        let kernels = match &saved.compiled_for {
+            Some(target) => {
+                format!("{} kernel{} for {target}", saved.kernels, if saved.kernels == 1 { "" } else { "s" })
+            }
+            None => "no kernels".to_owned(),
+        };
+        let json = json!({
+            "file": self.output.to_string_lossy(),
+            "bytes": saved.bytes,
+            "kernels": saved.kernels,
+            "compiled_for": saved.compiled_for,
+        });
+        Ok(Report::success(format!("Saved {:?}: {}, with {kernels}\n", self.output, bytes(saved.bytes)), json))
+    }
+}

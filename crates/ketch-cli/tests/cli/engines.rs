@@ -1,0 +1,74 @@
+//! Saved engines.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::{Finished, Folder};
+
+const LAYER: &str = "input x f32[n,16]; const w f32[16,16] 0.1 -0.3 0.7; p = MatMul x w; y = Relu p; output y";
+
+/// With an empty cache, and nothing that could compile a kernel for `sim`.
+fn with_no_compiler(folder: &Folder, arguments: &str) -> Finished {
+    folder.command(arguments).env("CXX", "./absent").env("KETCH_CACHE", "empty").output().unwrap().into()
+}
+
+#[test]
+fn every_command_takes_an_engine_without_its_model() {
+    let folder = Folder::with_model(LAYER);
+    let saved = folder.json("compile m.onnx -o m.ketch --target sim --fp16 --shape x=2x16");
+    assert_eq!((&saved["compiled_for"], &saved["bytes"]), (&json!("sim sm_90"), &json!(folder.read("m.ketch").len())));
+    folder.write_tensor("case/test_data_set_0/input_0.pb", "f32[2,16] 1 2 3");
+    let data = "--input-dir case/test_data_set_0 --output-format pb --output-dir";
+    folder.output(&format!("run m.onnx --target sim --fp16 {data} case/test_data_set_0"));
+    let plan = folder.output("inspect m.onnx --stage plan --arch sm_80 --fp16 --shape x=2x16");
+    fs::remove_file(folder.0.path().join("m.onnx")).unwrap();
+
+    let done = with_no_compiler(&folder, &format!("run m.ketch --target sim {data} out"));
+    assert_eq!((done.status, done.errors.as_str()), (0, ""));
+    assert_eq!(folder.read("out/output_0.pb"), folder.read("case/test_data_set_0/output_0.pb"));
+    assert_eq!(folder.json("verify m.ketch --target sim")["tolerance"], 0.01);
+    assert_eq!(folder.json("bench m.ketch --target sim --runs 1")["runs"], 1);
+    assert_eq!(folder.json("inspect m.ketch")["saved_options"], json!({ "precision": "fp16", "shape/x": "2x16" }));
+    assert_eq!(folder.output("inspect m.ketch --stage plan --arch sm_80"), plan);
+    assert_ne!(folder.output("inspect m.ketch --stage plan --arch sm_80 --fp32"), plan);
+    folder.write("case/model.ketch", folder.read("m.ketch"));
+    assert!(folder.output("test case --target sim").ends_with("1 passed, 0 failed\n"));
+}
+
+#[test]
+fn another_gpu_or_an_overriding_flag_rebuilds_the_kernels() {
+    let folder = Folder::with_model(LAYER);
+    folder.output("compile m.onnx -o m.ketch --target sim --fp16 --shape x=2x16");
+    for change in ["--fp32", "--arch sm_80", "--shape x=3x16"] {
+        let arguments = format!("verify m.ketch --target sim {change}");
+        let (refused, done) = (with_no_compiler(&folder, &arguments), folder.ketch(&arguments));
+        assert!(refused.status == 1 && refused.errors.contains("C++ compiler"), "{change}: {}", refused.errors);
+        assert!(done.status == 0 && done.errors.contains("for sim sm_90 does not have"), "{change}: {}", done.errors);
+    }
+}
+
+#[test]
+fn tuning_choices_travel_with_the_engine() {
+    let folder = Folder::with_model(LAYER);
+    folder.output("compile m.onnx -o m.ketch --target sim --tune --libraries never --shape x=2x16");
+    let done = with_no_compiler(&folder, "verify m.ketch --target sim");
+    assert_eq!((done.status, done.errors.as_str()), (0, ""));
+    assert_eq!(folder.json("inspect m.ketch")["saved_options"]["tune"], "true");
+}
+
+#[test]
+fn an_architecture_needs_no_gpu_and_gives_the_same_file_each_time() {
+    let folder = Folder::with_model(LAYER);
+    for name in ["a", "b"] {
+        let mut command = folder.command(&format!("compile m.onnx -o {name}.ketch --arch sm_80 --shape x=2x16"));
+        let done = Finished::from(command.env("CUDA_VISIBLE_DEVICES", "").output().unwrap());
+        assert!(done.output.ends_with("for cuda sm_80\n"), "{}{}", done.output, done.errors);
+    }
+    assert!(folder.read("a.ketch") == folder.read("b.ketch"));
+    folder.output("verify a.ketch --target cpu");
+
+    folder.write("a.ketch", &folder.read("b.ketch")[..100]);
+    let done = folder.ketch("inspect a.ketch");
+    assert!(done.status == 1 && done.errors.contains("a.ketch: the saved engine is damaged"), "{}", done.errors);
+}

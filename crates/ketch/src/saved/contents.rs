@@ -1,0 +1,174 @@
+//! What the sections of a `.ketch` file hold.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ketch_device::Key;
+use ketch_gpu::runtime::{Code, Tunings};
+use ketch_onnx::Source;
+
+use super::container::{self, Section, damaged};
+use crate::{ErrorKind, Options, Result};
+
+/// All that a saved engine holds besides its model.
+pub struct Saved {
+    pub options: Options,
+}
+
+/// The disposable part. Each entry is under a digest of what it was made from, so one that is stale is never found.
+#[derive(Default)]
+pub struct Compiled {
+    /// What wrote it, such as `ketch 0.1.0`.
+    pub release: String,
+    /// What it is for, such as `cuda sm_80`. Empty if nothing was compiled.
+    pub target: String,
+    pub code: Code,
+    pub tunings: Tunings,
+}
+
+impl Compiled {
+    pub fn new(target: String) -> Self {
+        Self { release: concat!("ketch ", env!("CARGO_PKG_VERSION")).to_owned(), target, ..Self::default() }
+    }
+}
+
+impl fmt::Debug for Compiled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} kernels", self.code.len())
+    }
+}
+
+/// The options that are saved, by name, as the command line spells their values.
+pub fn spell(options: &Options) -> BTreeMap<String, String> {
+    let plain = [
+        ("precision", options.precision.map(|value| value.to_string())),
+        ("tune", options.tune.map(|value| value.to_string())),
+        ("libraries", options.libraries.map(|value| value.to_string())),
+        ("streams", options.streams.map(|value| value.to_string())),
+    ];
+    let sizes = |shape: &[usize]| shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
+    let shapes = options.shapes.iter().map(|(input, shape)| (format!("shape/{input}"), sizes(shape)));
+    plain.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).chain(shapes).collect()
+}
+
+/// The reverse of [`spell`]. `None` for a name or a value that this release does not know.
+fn set(options: &mut Options, name: &str, value: &str) -> Option<()> {
+    match name {
+        "precision" => options.precision = Some(value.parse().ok()?),
+        "tune" => options.tune = Some(value.parse().ok()?),
+        "libraries" => options.libraries = Some(value.parse().ok()?),
+        "streams" => options.streams = Some(value.parse().ok().filter(|&count| count > 0)?),
+        _ => {
+            let shape = value.split_terminator('x').map(|size| size.parse().ok()).collect::<Option<_>>()?;
+            options.shapes.insert(name.strip_prefix("shape/")?.to_owned(), shape);
+        }
+    }
+    Some(())
+}
+
+/// Whether an option changes what the engine takes or gives, and not only its speed.
+fn is_essential(option: &str) -> bool {
+    !matches!(option, "tune" | "libraries" | "streams")
+}
+
+impl Saved {
+    /// The given options, with what they leave open as it was saved.
+    pub fn complete(&self, given: &Options) -> Options {
+        let saved = &self.options;
+        Options {
+            precision: given.precision.or(saved.precision),
+            tune: given.tune.or(saved.tune),
+            libraries: given.libraries.or(saved.libraries),
+            streams: given.streams.or(saved.streams),
+            shapes: saved.shapes.clone().into_iter().chain(given.shapes.clone()).collect(),
+            compiled: saved.compiled.clone(),
+            ..given.clone()
+        }
+    }
+}
+
+pub fn sections(source: &Source, options: &Options, compiled: &Compiled) -> Vec<Section> {
+    let mut sections = Vec::new();
+    let mut add = |name: String, essential, content| sections.push(Section { name, essential, content });
+    add("release".to_owned(), false, compiled.release.clone().into());
+    for (name, value) in spell(options) {
+        add(format!("option/{name}"), is_essential(&name), value.into());
+    }
+    add("model".to_owned(), true, source.onnx.clone());
+    source.data.iter().for_each(|(location, content)| add(format!("data/{location}"), true, content.clone()));
+    add("target".to_owned(), false, compiled.target.clone().into());
+    for (kind, entries) in [("kernel", &compiled.code), ("tuning", &compiled.tunings)] {
+        entries.iter().for_each(|(key, value)| add(format!("{kind}/{key}"), false, Bytes::from_owner(value.clone())));
+    }
+    sections
+}
+
+/// Only the source refers to `file` afterwards.
+pub fn read(file: Bytes) -> Result<(Source, Saved)> {
+    let (mut onnx, mut data, mut options, mut compiled) =
+        (None, BTreeMap::new(), Options::default(), Compiled::default());
+    for Section { name, essential, content } in container::read(file)? {
+        let text = || String::from_utf8_lossy(&content).into_owned();
+        let (kind, detail) = name.split_once('/').unwrap_or((&name, ""));
+        match (kind, detail, blake3::Hash::from_hex(detail).map(|digest| Key(digest.into()))) {
+            ("model", "", _) => onnx = Some(content),
+            ("data", ..) => _ = data.insert(detail.to_owned(), content),
+            ("option", ..) if set(&mut options, detail, &text()).is_some() => {}
+            ("option", ..) if essential => return Err(too_new(format_args!("the option {detail:?} as {:?}", text()))),
+            ("option", ..) => tracing::info!("ignoring the saved option {detail:?} as {:?}, which is unknown", text()),
+            ("release", "", _) => compiled.release = text(),
+            ("target", "", _) => compiled.target = text(),
+            ("kernel", _, Ok(key)) => _ = compiled.code.insert(key, content[..].into()),
+            ("tuning", _, Ok(key)) => _ = compiled.tunings.insert(key, content[..].into()),
+            _ if essential => return Err(too_new(format_args!("the section {name:?}"))),
+            _ => tracing::debug!("ignoring the section {name:?} of the saved engine"),
+        }
+    }
+    let source = Source { onnx: onnx.ok_or_else(|| damaged("it holds no model"))?, data };
+    Ok((source, Saved { options: Options { compiled: Arc::new(compiled), ..options } }))
+}
+
+fn too_new(what: fmt::Arguments<'_>) -> crate::Error {
+    ErrorKind::Unsupported.because(format_args!(
+        "the saved engine needs {what}, which this release of Ketch does not know: upgrade Ketch"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Libraries, Precision};
+
+    fn reread(options: &Options, extra: &[(&str, bool, &'static str)]) -> Result<Saved> {
+        let (mut sections, mut file) = (sections(&Source::default(), options, &Compiled::default()), Vec::new());
+        for &(name, essential, content) in extra {
+            sections.push(Section { name: name.to_owned(), essential, content: content.into() });
+        }
+        container::write(&sections, &mut file).unwrap();
+        read(file.into()).map(|(_, saved)| saved)
+    }
+
+    #[test]
+    fn every_saved_option_returns_unless_it_is_overridden() {
+        let options = Options::default().precision(Precision::Bf16).tune(true).libraries(Libraries::Never).streams(2);
+        let options = options.shape("a/b", &[1, 0, 3]).shape("scalar", &[]);
+        let saved = reread(&options, &[]).unwrap();
+        assert_eq!(format!("{:?}", saved.complete(&Options::default())), format!("{options:?}"));
+        let other = Options::default().precision(Precision::F32).tune(false).libraries(Libraries::Auto).streams(4);
+        let other = other.shape("a/b", &[2]);
+        assert_eq!(spell(&saved.complete(&other)), spell(&other.shape("scalar", &[])));
+    }
+
+    #[test]
+    fn what_a_later_release_adds_is_skipped_unless_it_is_essential() {
+        for (name, content) in
+            [("option/colour", "7"), ("option/precision", "fp4"), ("signature", ""), ("kernel/x", "")]
+        {
+            assert!(spell(&reread(&Options::default(), &[(name, false, content)]).unwrap().options).is_empty());
+            let error = reread(&Options::default(), &[(name, true, content)]).err().unwrap();
+            assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("upgrade Ketch"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Saved engines: a model's own bytes and its options, with compiled kernels that can be thrown away.
+
+mod container;
+mod contents;
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+pub(crate) use container::is_engine;
+pub(crate) use contents::{Compiled, Saved, read, spell};
+
+use crate::backend::{Backend, Dump};
+use crate::custom::blame_kernel;
+use crate::error::bad_input;
+use crate::inputs::{Signature, import_fixed};
+use crate::{ErrorKind, Model, Options, Result, gpu};
+
+/// What [`save_engine`] wrote.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SavedEngine {
+    /// The size of the file.
+    pub bytes: usize,
+    /// How many distinct GPU kernels it holds.
+    pub kernels: usize,
+    /// The target and architecture that they are for, such as `cuda sm_80`, if a GPU's were compiled.
+    pub compiled_for: Option<String>,
+}
+
+/// Compiles a model's file, and writes an engine that [`Model::open`] reads and that runs on any target.
+///
+/// The engine holds the model with its external data, the options that say how to compile it, and the GPU's kernels and
+/// tuning choices if every input's shape is fixed. Given [`Options::arch`], this needs no GPU unless it tunes. The file
+/// appears whole or not at all.
+pub fn save_engine(model: impl AsRef<Path>, options: &Options, engine: impl AsRef<Path>) -> Result<SavedEngine> {
+    save(model.as_ref(), options, engine.as_ref())
+}
+
+fn save(model: &Path, options: &Options, path: &Path) -> Result<SavedEngine> {
+    let cannot_write = |error: io::Error| ErrorKind::Io.because(format_args!("cannot write {path:?}: {error}"));
+    // Before compiling, which can take a minute.
+    if !may_write(path).map_err(cannot_write)? {
+        return Err(bad_input!("{path:?} exists and is no saved engine, so it is left as it is"));
+    }
+    let (model, source) = Model::open_with_source(model)?;
+    let options = &model.complete(options);
+    let compiled = precompile(&model, options)?;
+    let sections = contents::sections(&source, options, &compiled);
+    let bytes = replace(path, &|file| container::write(&sections, file)).map_err(cannot_write)?;
+    let compiled_for = Some(compiled.target).filter(|target| !target.is_empty());
+    Ok(SavedEngine { bytes, kernels: compiled.code.len(), compiled_for })
+}
+
+fn precompile(model: &Model, options: &Options) -> Result<Compiled> {
+    enum Goal {
+        Absent(ketch_device::Arch),
+        Present(Backend),
+    }
+    let signature = Signature::new(model, options)?;
+    let goal = match gpu::absent_gpu(options)? {
+        Some(arch) => Goal::Absent(arch),
+        None => Goal::Present(Backend::open(options)?),
+    };
+    let Some(imported) = import_fixed(model, options, &signature)? else {
+        tracing::info!("saving no kernels, since they depend on the inputs: give each a shape to compile them now");
+        return Ok(Compiled::new(String::new()));
+    };
+    let (graph, dump) = (imported.graph, Dump::numbered(options.dump.as_deref(), 0));
+    let compiled = match goal {
+        Goal::Absent(arch) => gpu::precompile_for(arch, &dump.optimize(&graph)?, options, &dump),
+        Goal::Present(Backend::Gpu(gpu)) => gpu.precompile(&dump.optimize(&graph)?, &dump),
+        // There is nothing to keep, but a model that cannot run should fail now.
+        Goal::Present(cpu) => return cpu.compile(graph, &dump).map(|_| Compiled::new(String::new())),
+    };
+    compiled.map_err(|why| blame_kernel(&graph, why))
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// A slip on the command line must not cost the model or its weights, so only an engine or an empty file is replaced.
+fn may_write(path: &Path) -> io::Result<bool> {
+    match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => fs::metadata(folder_of(path)).map(|_| true),
+        Err(error) => Err(error),
+        Ok(found) if !found.is_file() => Ok(false),
+        Ok(_) => {
+            let mut start = Vec::new();
+            File::open(path)?.take(64).read_to_end(&mut start)?;
+            Ok(start.is_empty() || is_engine(&start) || path.extension().is_some_and(|extension| extension == "ketch"))
+        }
+    }
+}
+
+/// Writes under another name and renames, so that a failure, a kill or a power cut leaves what was there.
+fn replace(path: &Path, write: &dyn Fn(&mut dyn Write) -> io::Result<usize>) -> io::Result<usize> {
+    let mut builder = tempfile::Builder::new();
+    // Less the umask, as for any new file.
+    builder.prefix(".ketch-").suffix(".unfinished").permissions(fs::Permissions::from_mode(0o666));
+    let mut file = BufWriter::new(builder.tempfile_in(folder_of(path))?);
+    let bytes = write(&mut file)?;
+    let file = file.into_inner()?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_that_fails_leaves_what_was_there() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("m.ketch");
+        fs::write(&path, "before").unwrap();
+        let full_disk =
+            |file: &mut dyn Write| file.write_all(&[0; 100_000]).and(Err(io::ErrorKind::StorageFull.into()));
+        assert_eq!(replace(&path, &full_disk).unwrap_err().kind(), io::ErrorKind::StorageFull);
+        assert_eq!((fs::read(&path).unwrap(), fs::read_dir(&folder).unwrap().count()), (b"before".to_vec(), 1));
+    }
+}
