@@ -1,5 +1,6 @@
 //! The `ketch` command, as a user runs it.
 
+mod cache;
 mod cases;
 mod engines;
 mod formats;
