@@ -102,3 +102,12 @@ fn devices_says_what_it_finds() {
         assert!(software.iter().any(|component| component["name"] == name && component["detail"] != ""), "{report}");
     }
 }
+
+#[test]
+fn the_libraries_option_decides_who_multiplies() {
+    let folder = Folder::with_model("input x f32[8,8]; y = MatMul x x; output y");
+    for (when, calls) in [("auto", 0), ("never", 0), ("always", 1)] {
+        let plan = folder.output(&format!("inspect m.onnx --stage plan --target sim --libraries {when}"));
+        assert_eq!(plan.matches("(stand-in 0)\", about").count(), calls, "{plan}");
+    }
+}
