@@ -17,7 +17,7 @@ mod team;
 mod tile;
 mod tile_cost;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use ketch_ir::{DType, Dim, Graph, Op, Origin, Shape, Value};
 
@@ -27,6 +27,11 @@ use crate::fuse::{self, Group, is_anchor};
 use crate::memory::{Memory, Place};
 use crate::plan::{Choices, Plan, Step};
 use crate::settings::Settings;
+
+/// Rivals over all kinds of step. Compiling them is most of a tuning's time: about 35 s on 16 cores.
+const MOST_RIVALS: usize = 900;
+/// Rivals for each kind of step, however many kinds there are.
+const FEWEST_RIVALS: usize = 6;
 
 /// Why a graph has no plan.
 #[derive(Debug, thiserror::Error)]
@@ -56,8 +61,8 @@ pub fn lower_with_rivals(graph: &Graph, settings: &Settings, rivals: usize) -> R
     let graph = expand::expand(graph, settings)?;
     let fusion = fuse::fuse(&graph);
     let memory = Memory::new(&graph, &fusion, *settings);
-    let mut lowering =
-        Lowering { graph: &graph, memory, wanted: rivals + 1, choices: Vec::new(), staged: HashMap::new() };
+    let wanted = 1 + rivals.min((MOST_RIVALS / kinds_of_group(&graph, &fusion.groups)).max(FEWEST_RIVALS));
+    let mut lowering = Lowering { graph: &graph, memory, wanted, choices: Vec::new(), staged: HashMap::new() };
     for group in &fusion.groups {
         if lowering.lower_to_library(group) {
             continue;
@@ -70,6 +75,20 @@ pub fn lower_with_rivals(graph: &Graph, settings: &Settings, rivals: usize) -> R
     let mut rivals = lowering.choices;
     plan.steps = rivals.iter_mut().map(|choices| choices.remove(0)).collect();
     Ok(Choices { plan, rivals, dtypes })
+}
+
+/// At least one, and about as many as there will be distinct kernels.
+fn kinds_of_group(graph: &Graph, groups: &[Group]) -> usize {
+    let kind = |group: &Group| {
+        let node = &graph[group.root];
+        (
+            &node.op,
+            &node.ty,
+            node.inputs.iter().map(|&input| &graph[input].ty).collect::<Vec<_>>(),
+            group.epilogue.len(),
+        )
+    };
+    groups.iter().map(kind).collect::<HashSet<_>>().len().max(1)
 }
 
 struct Lowering<'g> {
