@@ -1,4 +1,6 @@
 //! Predicts a matrix kernel's time.
+//!
+//! `KETCH_LOG=ketch_gpu=trace ketch bench --tune` prints each problem, and each rival's predicted and measured time.
 
 use std::collections::HashMap;
 
@@ -7,6 +9,55 @@ use crate::settings::Settings;
 
 /// Each tile that is already chosen makes the next of its shape look this much slower, so that rivals are varied.
 const SAMENESS: f64 = 0.15;
+
+// Fitted by least squares to the times that `--tune` logs. They are in cycles unless their names say otherwise.
+const CYCLES_PER_MICROSECOND: f64 = 1750.0;
+const LAUNCH_MICROSECONDS: f64 = 1.2;
+const START: f64 = 300.0;
+/// Leaving no room for the next kernel to start early.
+const CROWDING: f64 = 180.0;
+/// Of a block's start and end, when another block on its multiprocessor is in its body.
+const HIDDEN_SHARE: f64 = 0.25;
+
+// For each of a slab's rows and columns.
+const COPIED_ROW: f64 = 1.5;
+const COPIED_ROW_WINDOW: f64 = 0.5;
+const COMPUTED_ROW: f64 = 12.0;
+const COMPUTED_ROW_ADDRESSES: f64 = 17.0;
+const COLUMN: f64 = 2.2;
+const SHARED_ROW: f64 = 1.1;
+/// Of the weights that are asked for before the wait.
+const EARLY_SHARE: f64 = 0.7;
+const PAIRED_SHARE: f64 = 0.7;
+
+// The matrix units' time over that at their peak rate.
+const WARP_PACE: f64 = 1.5;
+const WARPGROUP_PACE: f64 = 1.02;
+
+// For each copy that a thread issues, and each stage that it waits for.
+const COPY: f64 = 10.0;
+const COPY_WINDOW: f64 = 7.0;
+const BARRIER: f64 = 40.0;
+const LATENCY: f64 = 900.0;
+
+// For each exchange, and each sum in it.
+const BLOCK_EXCHANGE: f64 = 300.0;
+const BLOCK_EXCHANGE_SUM: f64 = 0.04;
+const CLUSTER_EXCHANGE: f64 = 700.0;
+const CLUSTER_EXCHANGE_SUM: f64 = 0.25;
+
+// For each result, and each instruction of its epilogue.
+const STORE: f64 = 0.04;
+const EPILOGUE: f64 = 0.007;
+const THREAD_STORE: f64 = 2.0;
+const THREAD_EPILOGUE: f64 = 0.5;
+
+/// The work of the busiest multiprocessor.
+struct Load {
+    blocks: f64,
+    at_once: f64,
+    waves: f64,
+}
 
 impl Problem {
     /// The tile expected to be quickest, then promising ones of other kinds, each with its microseconds.
@@ -23,45 +74,79 @@ impl Problem {
         };
         let mut ranked: Vec<_> = tiles.into_iter().map(appeal).collect();
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-        tracing::trace!(target: "ketch_gpu::tiles", "{self:?}");
+        tracing::trace!("{self:?}");
         ranked.into_iter().take(count).map(|(_, tile, microseconds)| (tile, microseconds)).collect()
     }
 
     fn microseconds(&self, tile: &Tile, settings: &Settings) -> f64 {
-        let places = settings.multiprocessors - if tile.split > 2 { 10 } else { 0 };
+        // Large clusters do not fill every multiprocessor.
+        let places = settings.multiprocessors - if tile.split > 2 { settings.multiprocessors / 11 } else { 0 };
         let blocks = tile.blocks(self).div_ceil(places) as f64;
-        let resident = tile.blocks_per_multiprocessor(self, settings) as f64;
-        let waves = (blocks / resident).ceil();
-        let slabs = (tile.steps(self) * tile.stage_slabs) as f64;
-        let (rows, columns) = (tile.rows as f64, tile.columns as f64);
-        let early = if self.has_weights { (tile.stages * tile.stage_slabs) as f64 * 0.7 } else { 0.0 };
-        let per_row = match self.computed_width {
-            Some(1) if tile.loading_threads() == tile.rows => 6.0,
-            Some(width) => 6.0 + 20.0 / width as f64,
-            None if self.has_window => 3.5,
-            None => 3.0,
+        let room = tile.blocks_per_multiprocessor(self, settings) as f64;
+        let load = Load { blocks, at_once: blocks.min(room), waves: (blocks / room).ceil() };
+        // They overlap, but not perfectly.
+        let limits = [self.loading(tile, &load), self.multiplying(tile, &load), self.waiting(tile, &load, settings)];
+        let body = limits.iter().map(|cycles| cycles.powf(2.5)).sum::<f64>().powf(0.4);
+        let starts = if tile.staying_clusters(self, settings).is_some() { 1.0 } else { load.waves };
+        let ends = self.storing(tile, &load) + load.waves * exchanging(tile) + starts * START;
+        let hidden = if load.at_once > 1.0 && load.waves > 1.0 { HIDDEN_SHARE * body.min(ends) } else { 0.0 };
+        let is_crowded = room < 2.0 * blocks && 2 * tile.blocks(self) > settings.multiprocessors;
+        LAUNCH_MICROSECONDS + (body + ends - hidden + if is_crowded { CROWDING } else { 0.0 }) / CYCLES_PER_MICROSECOND
+    }
+
+    fn slabs(&self, tile: &Tile) -> f64 {
+        (tile.steps(self) * tile.stage_slabs) as f64
+    }
+
+    /// Moving operands into shared memory.
+    fn loading(&self, tile: &Tile, load: &Load) -> f64 {
+        let slabs = self.slabs(tile);
+        let row = match self.computed_width {
+            Some(1) if tile.loading_threads() == tile.rows => COMPUTED_ROW,
+            Some(width) => COMPUTED_ROW + COMPUTED_ROW_ADDRESSES / width as f64,
+            None => COPIED_ROW + if self.has_window { COPIED_ROW_WINDOW } else { 0.0 },
         };
-        let loads = blocks * slabs * rows * per_row
-            + (blocks * slabs - early.min(slabs)) * columns * if tile.paired { 2.0 } else { 2.8 };
-        let reads = match tile.unit {
-            Unit::Warp => rows * tile.warps_across as f64 + columns * tile.warps_down as f64,
-            Unit::Warpgroup => rows * tile.warps_across as f64 + columns * rows / 64.0,
+        let first_slabs = slabs.min((tile.stages * tile.stage_slabs) as f64);
+        let early = if self.has_weights { first_slabs * load.at_once * EARLY_SHARE } else { 0.0 };
+        let column = COLUMN * if tile.paired { PAIRED_SHARE } else { 1.0 };
+        load.blocks * slabs * tile.rows as f64 * row + (load.blocks * slabs - early) * tile.columns as f64 * column
+    }
+
+    /// The matrix units, or their reads of shared memory.
+    fn multiplying(&self, tile: &Tile, load: &Load) -> f64 {
+        let (column_reads, pace) = match tile.unit {
+            Unit::Warp => (tile.warps_down, WARP_PACE),
+            Unit::Warpgroup => (tile.rows / 64, WARPGROUP_PACE),
         };
-        let math = blocks * slabs * reads.max(rows * columns / if tile.unit == Unit::Warp { 20.0 } else { 32.0 });
-        let step = if tile.is_resident(self, settings) { 60.0 } else { 60.0 + 700.0 / (tile.stages - 1) as f64 };
-        let steps = waves * tile.steps(self) as f64 * step;
-        let exchange = match (tile.split, tile.warps_deep) {
-            (1, 1) => 0.0,
-            (1, deep) => 100.0 + rows * columns * deep as f64 / 16.0,
-            (_, deep) => 600.0 + rows * columns * deep as f64 / 4.0,
-        };
-        let stores = blocks * rows * columns / tile.split as f64 * (0.06 + 0.008 * self.epilogue as f64);
-        let (overlap, starts) = if tile.loaders > 0 { (0.2, 1.0) } else { (0.3, waves) };
-        let cycles = loads.max(math).max(steps)
-            + overlap * (loads.min(math) + steps)
-            + starts * 500.0
-            + waves * exchange
-            + stores;
-        0.9 + cycles / 1750.0
+        let reads = (tile.rows * tile.warps_across + tile.columns * column_reads) as f64;
+        load.blocks * self.slabs(tile) * (reads * SHARED_ROW).max((tile.rows * tile.columns) as f64 / 32.0 * pace)
+    }
+
+    /// One thread's chain of instructions, barriers and trips to memory.
+    fn waiting(&self, tile: &Tile, load: &Load, settings: &Settings) -> f64 {
+        let (is_resident, is_pipelined) = (tile.is_resident(self, settings), tile.loaders > 0);
+        let left = tile.rows as f64 * (COPY + if self.has_window { COPY_WINDOW } else { 0.0 });
+        let right = if is_resident || is_pipelined { 0.0 } else { tile.columns as f64 * COPY };
+        let barrier = if is_pipelined { 0.0 } else { BARRIER };
+        let latency = if is_resident { 0.0 } else { LATENCY / (tile.stages - 1) as f64 };
+        let copies = self.slabs(tile) * 8.0 / tile.loading_threads() as f64 * (left + right);
+        load.waves * (copies + tile.steps(self) as f64 * (barrier + latency))
+    }
+
+    /// The epilogue, bound by the whole multiprocessor or by one thread.
+    fn storing(&self, tile: &Tile, load: &Load) -> f64 {
+        let (elements, epilogue) = ((tile.rows * tile.columns) as f64 / tile.split as f64, self.epilogue as f64);
+        let in_thread = load.waves / tile.workers() as f64 * (THREAD_STORE + THREAD_EPILOGUE * epilogue);
+        elements * (load.blocks * (STORE + EPILOGUE * epilogue)).max(in_thread)
+    }
+}
+
+/// Bringing a tile's partial sums together.
+fn exchanging(tile: &Tile) -> f64 {
+    let sums = (tile.rows * tile.columns * tile.warps_deep) as f64;
+    match (tile.split, tile.warps_deep) {
+        (1, 1) => 0.0,
+        (1, _) => BLOCK_EXCHANGE + BLOCK_EXCHANGE_SUM * sums,
+        _ => CLUSTER_EXCHANGE + CLUSTER_EXCHANGE_SUM * sums,
     }
 }
