@@ -3,8 +3,8 @@
 
 DEVICE float root(float x) { return sqrtf(x); }
 DEVICE double root(double x) { return sqrt(x); }
-DEVICE float logarithm(float x) { return logf(x); }
-DEVICE double logarithm(double x) { return log(x); }
+DEVICE float log_of_one_plus(float x) { return log1pf(x); }
+DEVICE double log_of_one_plus(double x) { return log1p(x); }
 
 KERNEL(THREADS, 1) void normalize(const Arguments args) {
     release_next_kernel();
@@ -34,9 +34,21 @@ KERNEL(THREADS, 1) void normalize(const Arguments args) {
     EACH(RESULTS) shift[e] = MINUS_INFINITY;
     each_element([&](Number x, u32 r) { shift[r] = greater(shift[r], x); });
     team.combine(shift, 0, [](Number a, Number b) { return greater(a, b); });
+#if LOG
+    // The maxima's own ones are counted apart, or they would swallow the small terms that make up the answer.
+    Number maxima[RESULTS] = {};
+    each_element([&](Number x, u32 r) {
+        if (x - shift[r] == 0) maxima[r] += 1;
+        else sum[r] += exponential(x - shift[r]);
+    });
+    team.combine(sum, 1, add);
+    team.combine(maxima, 2, add);
+    EACH(RESULTS) scale[e] = log_of_one_plus(maxima[e] - 1 + sum[e]);
+#else
     each_element([&](Number x, u32 r) { sum[r] += exponential(x - shift[r]); });
     team.combine(sum, 1, add);
-    EACH(RESULTS) scale[e] = LOG ? logarithm(sum[e]) : divide((Number)1, sum[e]);
+    EACH(RESULTS) scale[e] = divide((Number)1, sum[e]);
+#endif
     const auto outcome = [&](Number x, u32 r) { return LOG ? x - shift[r] - scale[r] : exponential(x - shift[r]) * scale[r]; };
 #else
     const Number share = (Number)1 / ELEMENTS;

@@ -45,7 +45,7 @@ impl Lowering<'_> {
             Fused::new(&mut source, rows.width()).define_result(group, &["row", "item"], at.clone());
             define(&mut source);
             source.define_sizes(&[("ELEMENTS", rows.terms())]);
-            let geometry = rows.define(team, &mut source, dtype, 2, dtype.bytes().max(4));
+            let geometry = rows.define(team, &mut source, dtype, 3, dtype.bytes().max(4));
             let cost = Cost { operations: 5.0 * shape.count().hint() as f64, ..Cost::default() };
             let step = source.finish("normalize", &[TEAM, KERNEL], geometry, cost);
             Step { name: format!("{verb} {shape} over {axes:?} ({team})"), ..step }

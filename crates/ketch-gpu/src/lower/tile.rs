@@ -297,7 +297,7 @@ impl Problem {
         }
         // Each stage costs a barrier, so small slabs go several to a stage.
         let most = (24 << 10) / tile.slab_bytes();
-        let dividing = |most: usize| (1..=most).rev().find(|count| own % count == 0).unwrap_or(1);
+        let dividing = |most: usize| (1..=most).rev().find(|count| own.is_multiple_of(*count)).unwrap_or(1);
         // The first stages' loads are unrolled, and computed ones are long.
         let longest = if self.computed_width.is_some() { 4 } else { 24 };
         if own <= room.min(longest) && !self.depth_varies {

@@ -127,6 +127,19 @@ fn kernels_serve_other_values_of_a_free_dimension() {
 }
 
 #[test]
+fn log_softmax_keeps_a_probability_close_to_one() {
+    let mut case = Case::from_text(
+        r#"%x = input "x" : f32[2]
+           %y = softmax %x axis=0 log=true : f32[2]
+           output "y" = %y"#,
+    );
+    case.inputs[0] = Tensor::new(&[2], &[0.0f32, -20.0]).unwrap();
+    let outputs = run(&sim(), &case.graph, &case, Precision::F32).unwrap();
+    let first = outputs[0].elements::<f32>().unwrap()[0];
+    assert!((first / -(-20f32).exp() - 1.0).abs() < 1e-5, "{first}");
+}
+
+#[test]
 fn an_index_out_of_range_is_an_error() {
     let mut case = Case::from_text(
         r#"%x = input "x" : f32[10,4]
