@@ -232,7 +232,10 @@ impl Routine {
         let is_operand = |operand: &Strided| operand.dtype == input.dtype && operation.reads(operand);
         let is_result =
             |other: &Strided| (other.dtype, &other.sizes) == (result.dtype, &result.sizes) && operation.writes(other);
+        // cuDNN has no float64 algorithm for several kinds of convolution.
         input.dtype.is_float()
+            && (input.dtype != DType::F64
+                || !matches!(operation, Operation::Convolution(_) | Operation::TransposedConvolution(_)))
             && (result.dtype == input.dtype || widens)
             && [input].into_iter().chain(weights).all(is_operand)
             && [result].into_iter().chain(&epilogue.addend).all(is_result)
@@ -258,7 +261,8 @@ impl Routine {
         let only_scales = !bias && !relu && addend.is_none();
         match self.operation {
             Operation::Product if self.input.dtype == DType::F64 || self.input.sizes[0] > 1 => !bias && !relu,
-            Operation::Product => true,
+            // cuBLASLt's ReLU turns NaN into zero.
+            Operation::Product => !relu,
             Operation::Convolution(_) => bias || only_scales,
             _ => only_scales,
         }

@@ -9,6 +9,13 @@
 #define STEPS ((SLABS + SPLIT * STAGE_SLABS - 1) / (SPLIT * STAGE_SLABS))
 #define PADDED_COLUMNS ((COLUMNS + BAND - 1) / BAND * BAND)
 
+// A product lets the next kernel start only once it is running itself. Blocks that queue several kernels ahead take
+// whatever places come free, and so pile up on a few multiprocessors.
+DEVICE void take_turn() {
+    wait_for_previous_kernel();
+    release_next_kernel();
+}
+
 DEVICE u32 loader_index() { return thread_index() - (THREADS - LOADERS); }
 DEVICE bool has_depth(const Arguments& args, Offset k) { return DEPTH % (SLAB_DEPTH * SPLIT * STAGE_SLABS) == 0 || k < DEPTH; }
 

@@ -2,7 +2,6 @@
 // Every warp both loads and multiplies, and a block makes one tile.
 
 KERNEL(THREADS, BLOCKS) void product(const Arguments args) {
-    release_next_kernel();
     const Tile tile(args, block_x());
     join_cluster(args, tile);
     const Offset first_slab = cluster_rank() * STEPS * STAGE_SLABS;
@@ -26,7 +25,7 @@ KERNEL(THREADS, BLOCKS) void product(const Arguments args) {
 #if SPLIT > 1
     cluster_wait();
 #endif
-    wait_for_previous_kernel();
+    take_turn();
     EACH(STAGES) {
         load(e, true, !PACKED);
         commit_copies();

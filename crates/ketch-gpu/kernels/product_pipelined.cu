@@ -79,7 +79,7 @@ DEVICE void load_tiles(const Arguments& args) {
     prefetch_weights(args, first, first_slab(args));
     load_left<true>(args, first, nullptr, first_slab(args));
     if (SPLIT > 1) cluster_wait();
-    wait_for_previous_kernel();
+    take_turn();
 
     Ring ring;
     each_tile(args, [&](const Tile& tile, bool is_first) {
@@ -119,7 +119,7 @@ DEVICE void multiply_tiles(const Arguments& args) {
         epilogue.locate(args, tile, sums);
         sums.clear();
         if (SPLIT > 1) cluster_wait();
-        if (is_first) wait_for_previous_kernel();
+        if (is_first) take_turn();
         epilogue.fetch(args);
         NO_UNROLL for (Offset slab = 0; slab < own_slabs(args); slab++) {
             ring.loaded().wait(ring.round % 2);
@@ -139,7 +139,6 @@ DEVICE void multiply_tiles(const Arguments& args) {
 }
 
 KERNEL(THREADS, BLOCKS) void product_pipelined(const Arguments args) {
-    release_next_kernel();
     if (thread_index() < STAGES) {
         const Ring ring = {thread_index()};
         ring.loaded().reset(LOADERS + 1);

@@ -243,14 +243,19 @@ impl Backend for Cuda {
         ensure!(code.starts_with(b"\x7fELF"), "the code of kernel {entry} is not a cubin");
         let name = CString::new(entry).map_err(|_| Error::Invalid(format!("{entry:?} cannot be a kernel's name")))?;
         let _context = self.enter()?;
+        let overlaps = self.facts.arch.has_early_launch();
         let (driver, mut module, mut function) = (self.driver, 0, 0);
         // SAFETY: the caller vouches for the cubin, which the driver copies. The module is unloaded only if unused.
         unsafe {
             call!(driver, cuModuleLoadData(&mut module, code.as_ptr().cast()))
                 .map_err(|error| explain_refusal(entry, error))?;
             let shared = (FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as c_int);
+            // Kernels overlap on a multiprocessor only if they agree on how much of its cache is shared memory.
+            // This is a percentage, and -1 leaves it to the driver.
+            let carveout = (FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, if overlaps { 100 } else { -1 });
             call!(driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))
                 .and_then(|()| call!(driver, cuFuncSetAttribute(function, shared.0, shared.1)))
+                .and_then(|()| call!(driver, cuFuncSetAttribute(function, carveout.0, carveout.1)))
                 .inspect_err(|_| _ = (driver.cuModuleUnload)(module))?;
         }
         Ok(function)

@@ -57,6 +57,7 @@ fn routines(dtype: DType) -> Vec<Routine> {
             Epilogue::default(),
             Epilogue { scale, ..Epilogue::default() },
             Epilogue { bias: true, ..Epilogue::default() },
+            Epilogue { scale, bias: true, addend: addend.clone(), relu: false },
             Epilogue { scale, bias: true, addend, relu: true },
         ];
         epilogues.map(|epilogue| Routine { epilogue, ..bare.clone() })
@@ -149,11 +150,14 @@ fn small_routines_give_known_results(device: &Device) {
     };
     let product = plain(Product, &[1, 2, 2], &[1, 2, 2], &[1, 2, 2]);
     let addend = Some(product.result.clone());
-    let epilogue = Epilogue { scale: Some((-2f64).to_bits()), bias: true, addend, relu: true };
-    let cases: [(Routine, &[f64]); 6] = [
+    let epilogue = Epilogue { scale: Some((-2f64).to_bits()), bias: true, addend, relu: false };
+    let convolution = plain(Convolution(window(&[2], 1, 1, 1)), &[1, 1, 3], &[1, 1, 2], &[1, 1, 4]);
+    let rectified = Epilogue { bias: true, relu: true, ..Epilogue::default() };
+    let cases: [(Routine, &[f64]); 7] = [
         (product.clone(), &[-5.0, 6.0, -9.0, 10.0]),
-        (Routine { epilogue, ..product }, &[12.0, 0.0, 22.0, 0.0]),
-        (plain(Convolution(window(&[2], 1, 1, 1)), &[1, 1, 3], &[1, 1, 2], &[1, 1, 4]), &[-2.0, 5.0, -8.0, 3.0]),
+        (Routine { epilogue, ..product }, &[12.0, -16.0, 22.0, -26.0]),
+        (Routine { epilogue: rectified, ..convolution.clone() }, &[0.0, 6.0, 0.0, 4.0]),
+        (convolution, &[-2.0, 5.0, -8.0, 3.0]),
         (plain(TransposedConvolution(window(&[3], 2, 1, 1)), &[1, 1, 2], &[1, 1, 3], &[1, 1, 3]), &[-2.0, 1.0, 4.0]),
         (plain(MaxPool(window(&[2], 2, 1, 1)), &[1, 1, 4], &[], &[1, 1, 3]), &[1.0, 3.0, -4.0]),
         (plain(SumPool(window(&[2], 2, 1, 1)), &[1, 1, 4], &[], &[1, 1, 3]), &[1.0, 1.0, -4.0]),

@@ -67,20 +67,19 @@ impl Share {
         wanted.min(by_memory).min(65536 / ((self.registers(sizes) + 48) * self.threads())).clamp(1, 6)
     }
 
+    /// Fitted by least squares to times that `--tune` logged on an H100.
     fn microseconds(&self, sizes: &Sizes, settings: &Settings) -> f64 {
         let blocks = self.blocks(sizes).ceil_div(settings.multiprocessors).hint() as f64;
+        let waves = (blocks / self.blocks_at_once(sizes, settings) as f64).ceil();
         let steps = sizes.keys.ceil_div(self.warps_deep * self.warp_keys).hint() as f64;
-        let size = (sizes.key_size + sizes.value_size) as f64;
+        let (size, keys) = ((sizes.key_size + sizes.value_size) as f64, self.warp_keys as f64);
         let warps = blocks * (self.warps_down * self.warps_deep) as f64;
         // Cycles for one step of one warp, on its quarter of a multiprocessor.
-        let step = (self.warp_queries * self.warp_keys) as f64 * (size / 300.0 + 0.25)
-            + self.warp_keys as f64 * size / 24.0
-            + 120.0;
-        let loads = blocks * (self.warps_deep * self.warp_keys) as f64 * size / 20.0;
-        let join = blocks * (self.warps_deep * self.warps_down * self.warp_queries * sizes.value_size) as f64 / 12.0;
-        let at_once = self.blocks_at_once(sizes, settings) as f64;
-        let exposed = (blocks / at_once).ceil() * 1200.0 + (0.5 * loads + join) / at_once;
-        0.7 + (steps * (step * (warps / 4.0).max(1.6)).max(loads).max(700.0) + exposed) / 1750.0
+        let scores = self.warp_queries as f64 * keys * (0.0029 * size + 0.27);
+        let step = scores + keys * size * (0.004 + 0.02 / self.warps_down as f64) + 78.0;
+        let loads = 0.053 * blocks * self.warps_deep as f64 * keys * size;
+        let join = 0.039 * warps * (self.warp_queries * sizes.value_size) as f64;
+        0.7 + (steps * (step * (warps / 4.0).max(1.1 * waves) + loads) + 2080.0 * waves + join) / 1750.0
     }
 }
 

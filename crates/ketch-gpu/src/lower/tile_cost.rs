@@ -10,45 +10,48 @@ use crate::settings::Settings;
 /// Each tile that is already chosen makes the next of its shape look this much slower, so that rivals are varied.
 const SAMENESS: f64 = 0.15;
 
-// Fitted by least squares to the times that `--tune` logs. They are in cycles unless their names say otherwise.
+// Fitted by least squares to 3,500 times that `--tune` logged on an H100. They are in cycles unless their names say otherwise.
 const CYCLES_PER_MICROSECOND: f64 = 1750.0;
-const LAUNCH_MICROSECONDS: f64 = 1.2;
-const START: f64 = 300.0;
+const LAUNCH_MICROSECONDS: f64 = 0.901;
+const PIPELINE_START: f64 = 173.0;
+const START: f64 = 415.0;
 /// Leaving no room for the next kernel to start early.
-const CROWDING: f64 = 180.0;
+const CROWDING: f64 = 652.0;
 /// Of a block's start and end, when another block on its multiprocessor is in its body.
-const HIDDEN_SHARE: f64 = 0.25;
+const HIDDEN_SHARE: f64 = 0.0932;
 
 // For each of a slab's rows and columns.
-const COPIED_ROW: f64 = 1.5;
-const COPIED_ROW_WINDOW: f64 = 0.5;
-const COMPUTED_ROW: f64 = 12.0;
-const COMPUTED_ROW_ADDRESSES: f64 = 17.0;
-const COLUMN: f64 = 2.2;
-const SHARED_ROW: f64 = 1.1;
+const COPIED_ROW: f64 = 1.05;
+const COPIED_ROW_WINDOW: f64 = 0.402;
+const COMPUTED_ROW: f64 = 4.29;
+const COMPUTED_ROW_ADDRESSES: f64 = 23.7;
+const COLUMN: f64 = 1.94;
+const SHARED_ROW: f64 = 1.09;
 /// Of the weights that are asked for before the wait.
-const EARLY_SHARE: f64 = 0.7;
-const PAIRED_SHARE: f64 = 0.7;
+const EARLY_SHARE: f64 = 0.9;
+const PAIRED_SHARE: f64 = 0.713;
 
-// The matrix units' time over that at their peak rate.
+// Cycles for every 2,048 multiply-adds.
 const WARP_PACE: f64 = 1.5;
-const WARPGROUP_PACE: f64 = 1.02;
+const WARPGROUP_PACE: f64 = 0.884;
 
 // For each copy that a thread issues, and each stage that it waits for.
-const COPY: f64 = 10.0;
-const COPY_WINDOW: f64 = 7.0;
-const BARRIER: f64 = 40.0;
-const LATENCY: f64 = 900.0;
+const COPY: f64 = 6.43;
+const COPY_WINDOW: f64 = 3.49;
+const BARRIER: f64 = 52.3;
+const RING_BARRIER: f64 = 140.0;
+const LATENCY: f64 = 614.0;
 
 // For each exchange, and each sum in it.
-const BLOCK_EXCHANGE: f64 = 300.0;
-const BLOCK_EXCHANGE_SUM: f64 = 0.04;
-const CLUSTER_EXCHANGE: f64 = 700.0;
-const CLUSTER_EXCHANGE_SUM: f64 = 0.25;
+const BLOCK_EXCHANGE: f64 = 301.0;
+const BLOCK_EXCHANGE_SUM: f64 = 0.0446;
+const CLUSTER_EXCHANGE: f64 = 1470.0;
+const CLUSTER_EXCHANGE_SUM: f64 = 0.306;
 
 // For each result, and each instruction of its epilogue.
-const STORE: f64 = 0.04;
-const EPILOGUE: f64 = 0.007;
+const STORE: f64 = 0.101;
+const WARP_STORE: f64 = 0.117;
+const EPILOGUE: f64 = 0.00461;
 const THREAD_STORE: f64 = 2.0;
 const THREAD_EPILOGUE: f64 = 0.5;
 
@@ -88,7 +91,9 @@ impl Problem {
         let limits = [self.loading(tile, &load), self.multiplying(tile, &load), self.waiting(tile, &load, settings)];
         let body = limits.iter().map(|cycles| cycles.powf(2.5)).sum::<f64>().powf(0.4);
         let starts = if tile.staying_clusters(self, settings).is_some() { 1.0 } else { load.waves };
-        let ends = self.storing(tile, &load) + load.waves * exchanging(tile) + starts * START;
+        let ends = self.storing(tile, &load)
+            + load.waves * exchanging(tile)
+            + starts * (START + if tile.loaders > 0 { PIPELINE_START } else { 0.0 });
         let hidden = if load.at_once > 1.0 && load.waves > 1.0 { HIDDEN_SHARE * body.min(ends) } else { 0.0 };
         let is_crowded = room < 2.0 * blocks && 2 * tile.blocks(self) > settings.multiprocessors;
         LAUNCH_MICROSECONDS + (body + ends - hidden + if is_crowded { CROWDING } else { 0.0 }) / CYCLES_PER_MICROSECOND
@@ -127,7 +132,7 @@ impl Problem {
         let (is_resident, is_pipelined) = (tile.is_resident(self, settings), tile.loaders > 0);
         let left = tile.rows as f64 * (COPY + if self.has_window { COPY_WINDOW } else { 0.0 });
         let right = if is_resident || is_pipelined { 0.0 } else { tile.columns as f64 * COPY };
-        let barrier = if is_pipelined { 0.0 } else { BARRIER };
+        let barrier = if is_pipelined { RING_BARRIER } else { BARRIER };
         let latency = if is_resident { 0.0 } else { LATENCY / (tile.stages - 1) as f64 };
         let copies = self.slabs(tile) * 8.0 / tile.loading_threads() as f64 * (left + right);
         load.waves * (copies + tile.steps(self) as f64 * (barrier + latency))
@@ -137,7 +142,8 @@ impl Problem {
     fn storing(&self, tile: &Tile, load: &Load) -> f64 {
         let (elements, epilogue) = ((tile.rows * tile.columns) as f64 / tile.split as f64, self.epilogue as f64);
         let in_thread = load.waves / tile.workers() as f64 * (THREAD_STORE + THREAD_EPILOGUE * epilogue);
-        elements * (load.blocks * (STORE + EPILOGUE * epilogue)).max(in_thread)
+        let store = if tile.unit == Unit::Warp { WARP_STORE } else { STORE };
+        elements * (load.blocks * (store + EPILOGUE * epilogue)).max(in_thread)
     }
 }
 

@@ -41,17 +41,28 @@ impl Sample {
         Ok(Self(windows.iter().map(results).collect::<Result<_>>()?))
     }
 
-    /// Whether they differ by no more than another order of summing explains.
-    pub fn agrees_with(&self, expected: &Self) -> bool {
-        let close = |(actual, expected): (&Tensor, &Tensor)| {
-            let (Ok(a), Ok(b)) = (actual.to_f64(), expected.to_f64()) else { return false };
-            let differing = a.iter().zip(&b).filter(|(a, b)| a != b && !(a.is_nan() && b.is_nan()));
-            let error: f64 = differing.map(|(a, b)| (a - b).powi(2)).sum();
+    /// Where they differ by more than another order of summing explains, if they do.
+    pub fn departure_from(&self, expected: &Self) -> Option<String> {
+        if self.0.len() != expected.0.len() {
+            return Some("they write different regions".to_owned());
+        }
+        self.0.iter().zip(&expected.0).enumerate().find_map(|(window, (actual, expected))| {
+            let (Ok(a), Ok(b)) = (actual.to_f64(), expected.to_f64()) else { return Some("unreadable".to_owned()) };
+            let differing =
+                || (0..a.len().min(b.len())).filter(|&at| a[at] != b[at] && !(a[at].is_nan() && b[at].is_nan()));
+            let square = |at: usize| (a[at] - b[at]).powi(2).abs();
+            let error: f64 = differing().map(square).sum();
             let size: f64 = b.iter().filter(|b| b.is_finite()).map(|b| b * b).sum();
             // Even float32 results may come from operands that were rounded after a different maximum.
-            error <= 1e-4 * size + 1e-12 * b.len() as f64
-        };
-        self.0.len() == expected.0.len() && self.0.iter().zip(&expected.0).all(close)
+            if error <= 1e-4 * size + 1e-12 * b.len() as f64 {
+                return None;
+            }
+            let (worst, count) = (differing().max_by(|&x, &y| square(x).total_cmp(&square(y)))?, differing().count());
+            Some(format!(
+                "{count} elements of window {window} differ, and number {worst} is {}, not {}",
+                a[worst], b[worst]
+            ))
+        })
     }
 }
 

@@ -230,9 +230,9 @@ impl<'a> Tuner<'a> {
         let copies = copies_for(instance.measure(std::slice::from_ref(first), &functions[..1], 1)?, SPAN).max(2);
         let mut times = Vec::new();
         for (position, candidate) in usable.iter().map(|&position| (position, self.choices.candidate(step, position))) {
-            if !Sample::of_run(instance, candidate, &functions[position], &self.choices.dtypes)?.agrees_with(&expected)
-            {
-                let difference = format!("{:?} and {:?} give different results", candidate.name, first.name);
+            let sample = Sample::of_run(instance, candidate, &functions[position], &self.choices.dtypes)?;
+            if let Some(how) = sample.departure_from(&expected) {
+                let difference = format!("{:?} and {:?} give different results ({how})", candidate.name, first.name);
                 if position == 0 || candidate.call().is_none() {
                     return Err(Error::Plan(difference));
                 }

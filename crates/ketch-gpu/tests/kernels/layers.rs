@@ -71,6 +71,13 @@ pub const LAYERS: &[&str] = &[
     r#"%x = input "x" : f32[300,24]
        %y = softmax %x axis=0 log=false : f32[300,24]
        output "y" = %y"#,
+    // A residual that is loaded in several batches, with every tile full.
+    r#"%x = input "x" : f16[512,64]
+       %r = input "r" : f16[512,256]
+       %w = input "w" : f16[64,256]
+       %p = matmul %x, %w : f16[512,256]
+       %y = add %p, %r : f16[512,256]
+       output "y" = %y"#,
     r#"%x = input "x" : f32[1,1100]
        %w = input "w" : f32[1100,21]
        %y = matmul %x, %w : f32[1,21]
