@@ -1,16 +1,20 @@
 //! Reduces a transfer to jobs that one kernel each can do, with the widest accesses that alignment allows.
 
+use std::ops::Range;
+
 use super::{Source, Transfer};
 use crate::{Access, Span};
 
 /// The widest access.
-const PACKET: usize = 16;
+pub const PACKET: usize = 16;
 /// The most axes that a kernel walks.
 pub const AXES: usize = 5;
 /// Kernels count in 31 bits, which keeps their divisions to one multiplication.
 const MOST_UNITS: usize = 1 << 30;
 /// With a side shorter than this, most of a tile would be idle.
 const SHORTEST_SIDE: usize = 16;
+/// With a side shorter than this, misaligned rows are mostly ends, and a tile of single units suits them better.
+const SHORTEST_RAGGED_SIDE: usize = 64;
 /// A row of at least this many bytes is worth splitting into a head, an aligned body and a tail.
 const LONG_ROW: usize = 256;
 
@@ -53,6 +57,10 @@ pub enum Method {
     /// The source is dense along the axis `across`.
     Transposed {
         pack: usize,
+        across: usize,
+    },
+    /// The same, with long rows that are not aligned to packets.
+    Ragged {
         across: usize,
     },
 }
@@ -190,21 +198,32 @@ impl Job {
                     if position == across { axis.size * self.unit } else { axis.from as usize }
                 };
                 let loads = alignment(self.axes.iter().enumerate().map(edge).chain([self.from]));
-                Method::Transposed { pack: if loads == PACKET { pack } else { 1 }, across }
+                let pack = if loads == PACKET { pack } else { 1 };
+                if pack < whole && self.axes[0].size.min(self.axes[across].size) >= SHORTEST_RAGGED_SIDE {
+                    Method::Ragged { across }
+                } else {
+                    Method::Transposed { pack, across }
+                }
             }
             _ => Method::Strided { pack },
         }
     }
 
-    /// From the first byte to the last, on each side.
+    /// From the first byte to the last, on the side that has this address and these strides.
+    fn extent(&self, address: usize, stride: fn(&Axis) -> isize) -> Range<usize> {
+        let reaches = self.axes.iter().map(|axis| stride(axis) * (axis.size as isize - 1));
+        let start = address.wrapping_add_signed(reaches.clone().map(|reach| reach.min(0)).sum());
+        start..start + reaches.map(isize::unsigned_abs).sum::<usize>() + self.unit
+    }
+
+    pub fn source_extent(&self) -> Range<usize> {
+        self.extent(self.from, |axis| axis.from)
+    }
+
     pub fn footprint(&self) -> impl Iterator<Item = Span> {
-        let span = |access, address: usize, stride: fn(&Axis) -> isize| {
-            let reaches = self.axes.iter().map(|axis| stride(axis) * (axis.size as isize - 1));
-            let start = address.wrapping_add_signed(reaches.clone().map(|reach| reach.min(0)).sum());
-            Span::contiguous(access, start, reaches.map(isize::unsigned_abs).sum::<usize>() + self.unit)
-        };
-        let read = self.fill.is_none().then(|| span(Access::Read, self.from, |axis| axis.from));
-        [span(Access::Write, self.to, |axis| axis.to)].into_iter().chain(read)
+        let span = |access, extent: Range<usize>| Span::contiguous(access, extent.start, extent.len());
+        let read = self.fill.is_none().then(|| span(Access::Read, self.source_extent()));
+        [span(Access::Write, self.extent(self.to, |axis| axis.to))].into_iter().chain(read)
     }
 }
 
@@ -233,7 +252,8 @@ mod tests {
         let ragged = [(4, 24, strided(1)), (16, 120, strided(1)), (4, 8, strided(1))];
         assert_eq!(plan(&[8, 64], (4, rows), (4, rows)), ragged);
         assert_eq!(plan(&[64, 64], (0, rows), (0, &[1, 64])), [(4, 4096, Method::Transposed { pack: 4, across: 1 })]);
-        assert_eq!(plan(&[64, 64], (0, rows), (0, &[1, 65])), [(4, 4096, Method::Transposed { pack: 1, across: 1 })]);
+        assert_eq!(plan(&[64, 64], (0, rows), (0, &[1, 65])), [(4, 4096, Method::Ragged { across: 1 })]);
+        assert_eq!(plan(&[32, 64], (0, rows), (0, &[1, 65])), [(4, 2048, Method::Transposed { pack: 1, across: 1 })]);
     }
 
     #[test]

@@ -5,9 +5,10 @@
 mod job;
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use job::{AXES, Axis, Job, Method};
+use job::{AXES, Axis, Job, Method, PACKET};
 
 use crate::error::ensure;
 use crate::{Cache, Device, Function, Launch, Request, Result, Stream};
@@ -21,6 +22,8 @@ const AXIS_WORDS: usize = 5;
 const JOB_WORDS: usize = 5 + AXES * AXIS_WORDS;
 /// A launch gives all its jobs the blocks of the largest, so a job of more than this goes alone.
 const SHARED_BLOCKS: usize = 256;
+/// As much as a block's registers can have in flight, with four blocks on a multiprocessor.
+const RAGGED_TILE_BYTES: usize = 32 << 10;
 
 /// A tensor's place in memory that kernels can reach.
 #[derive(Clone, Copy, Debug)]
@@ -63,31 +66,57 @@ pub struct Transfers {
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Kernel {
     Strided { unit: usize, pack: usize, fill: bool },
-    Transpose { unit: usize, pack: usize },
+    Transpose(Tile),
 }
 
-/// The side of a tile, in units. Rows have at least 128 bytes where the unit's width allows it.
-fn tile(unit: usize, pack: usize) -> usize {
-    match (unit, pack) {
-        (1, 16) => 128,
-        (8.., _) => 32,
-        _ => 64,
+/// What one block of a transpose turns. The sides are in units, and the source's rows run along the width.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Tile {
+    unit: usize,
+    pack: usize,
+    width: usize,
+    height: usize,
+    ragged: bool,
+}
+
+impl Tile {
+    /// Rows have at least 128 bytes where the unit's width allows it.
+    fn square(unit: usize, pack: usize) -> Self {
+        let side = match (unit, pack) {
+            (1, 16) => 128,
+            (8.., _) => 32,
+            _ => 64,
+        };
+        Self { unit, pack, width: side, height: side, ragged: false }
+    }
+
+    /// As tall as the destination's rows can fill, because each end of a row writes only part of a sector.
+    fn ragged(unit: usize, row_units: usize) -> Self {
+        let height = if row_units > 128 { 256 } else { 128 };
+        Self { unit, pack: PACKET / unit, width: RAGGED_TILE_BYTES / height / unit, height, ragged: true }
     }
 }
 
 impl Kernel {
     /// The entry, the source and the shared memory.
     fn describe(self) -> (&'static str, String, usize) {
-        let (Self::Strided { unit, pack, .. } | Self::Transpose { unit, pack }) = self;
+        let (Self::Strided { unit, pack, .. } | Self::Transpose(Tile { unit, pack, .. })) = self;
         let mut constants = vec![("THREADS", THREADS), ("AXES", AXES), ("UNIT", unit), ("PACK", pack)];
         let (entry, body, shared_bytes) = match self {
             Self::Strided { fill, .. } => {
                 constants.extend([("JOBS", JOBS), ("TURNS", TURNS), ("FILL", fill.into())]);
                 ("strided", include_str!("strided.cu"), 0)
             }
-            Self::Transpose { .. } => {
-                constants.push(("TILE", tile(unit, pack)));
-                ("transpose", include_str!("transpose.cu"), tile(unit, pack).pow(2) * unit)
+            Self::Transpose(Tile { width, height, ragged: false, .. }) => {
+                constants.extend([("WIDTH", width), ("HEIGHT", height)]);
+                ("transpose", concat!(include_str!("tiles.cuh"), include_str!("transpose.cu")), width * height * unit)
+            }
+            Self::Transpose(Tile { width, height, ragged: true, .. }) => {
+                let word = unit.max(4);
+                constants.extend([("WIDTH", width), ("HEIGHT", height), ("WORD", word)]);
+                // As `row_offset` in the kernel pads them.
+                let rows = height * (width * unit + PACKET + word) + height / pack * word;
+                ("ragged", concat!(include_str!("tiles.cuh"), include_str!("ragged.cu")), rows)
             }
         };
         let constants: String = constants.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
@@ -145,7 +174,12 @@ impl Transfers {
                 }
                 Method::Transposed { pack, across } => {
                     // SAFETY: the caller's promise.
-                    unsafe { self.transpose(stream, job, pack, across) }?;
+                    unsafe { self.transpose(stream, job, Tile::square(job.unit, pack), across) }?;
+                    continue;
+                }
+                Method::Ragged { across } => {
+                    // SAFETY: the caller's promise.
+                    unsafe { self.transpose(stream, job, Tile::ragged(job.unit, job.axes[0].size), across) }?;
                     continue;
                 }
                 Method::Dense => 1,
@@ -176,16 +210,17 @@ impl Transfers {
 
     /// # Safety
     /// As [`Self::enqueue`].
-    unsafe fn transpose(&self, stream: &Stream, job: &Job, pack: usize, across: usize) -> Result<()> {
+    unsafe fn transpose(&self, stream: &Stream, job: &Job, tile: Tile, across: usize) -> Result<()> {
         let mut axes = job.axes.clone();
         axes[1..=across].rotate_right(1);
         let (y, x) = (axes[0], axes[1]);
-        axes[..2].iter_mut().for_each(|axis| *axis = axis.grouped(tile(job.unit, pack)));
-        let head = [job.to, job.from, x.size, y.size, x.to as usize, y.from as usize, axes.len()];
+        (axes[0], axes[1]) = (y.grouped(tile.height), x.grouped(tile.width));
+        let Range { start, end } = job.source_extent();
+        let head = [job.to, job.from, start, end, x.size, y.size, x.to as usize, y.from as usize, axes.len()];
         let arguments: Vec<_> = head.into_iter().map(|word| word as u64).chain(axis_words(&axes)).collect();
         let grid = [axes.iter().map(|axis| axis.size).product(), 1, 1];
         // SAFETY: the caller's promise.
-        unsafe { self.launch(stream, Kernel::Transpose { unit: job.unit, pack }, grid, &arguments, &[job]) }
+        unsafe { self.launch(stream, Kernel::Transpose(tile), grid, &arguments, &[job]) }
     }
 
     /// # Safety
@@ -248,7 +283,9 @@ mod tests {
     fn every_kernel_compiles_for_old_and_new_gpus() {
         for (unit, pack) in [1, 2, 4, 8, 16].into_iter().flat_map(|unit| [(unit, 1), (unit, 16 / unit)]) {
             let strided = |pack, fill| Kernel::Strided { unit, pack, fill };
-            for kernel in [strided(pack, false), strided(1, true), Kernel::Transpose { unit, pack }] {
+            let ragged = [128, 256].into_iter().filter(|_| pack > 1).map(|row| Tile::ragged(unit, row));
+            let transposes = ragged.chain([Tile::square(unit, pack)]).map(Kernel::Transpose);
+            for kernel in transposes.chain([strided(pack, false), strided(1, true)]) {
                 let (entry, source, _) = kernel.describe();
                 for arch in [75, 90].map(|capability| Arch::Nvidia { capability, specific: false }) {
                     Toolchain::Nvrtc.compile(&Request { source: &source, entry, arch }, &Cache::default()).unwrap();

@@ -213,6 +213,13 @@ fn transposes_match_a_plain_loop(options: Options) {
             let (to, from) = (vec![plane, width * run, run, 1], vec![plane, run, height * run, 1]);
             check_copy(&device, ty, &shape, &(to, 0), &(from, 0));
         }
+        // Odd sides around a tile's, with rows that touch or have gaps, start anywhere and run either way.
+        for (height, width, gap, offset) in [(131, 255, 0, 0), (65, 259, 2, 3), (257, 127, 1, 15), (64, 64, 0, 1)] {
+            let (shape, to) = ([height, width], (vec![(width + gap) as isize, 1], offset));
+            let pitch = height + gap;
+            check_copy(&device, ty, &shape, &to, &(vec![1, pitch as isize], offset / 2));
+            check_copy(&device, ty, &shape, &to, &(vec![1, -(pitch as isize)], offset + (width - 1) * pitch));
+        }
     }
 }
 
