@@ -7,9 +7,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use ketch_ir::Tensor;
 use ketch_onnx::Imported;
 
-use crate::backend::{Backend, Dump, Program};
+use crate::backend::Backend;
+use crate::dump::Dump;
 use crate::inputs::{Signature, import_fixed, import_for};
 use crate::memory::{Device, View};
+use crate::program::Program;
 use crate::recent::Recent;
 use crate::{Model, Options, Result, Session, Target};
 

@@ -8,7 +8,7 @@ use ketch_gpu::plan::Plan;
 use ketch_gpu::runtime::{self, Budget, Code, Compiler, Layout, Program, Tunings};
 use ketch_ir::Graph;
 
-use crate::backend::Dump;
+use crate::dump::Dump;
 use crate::error::{Lift, bad_input};
 use crate::saved::Compiled;
 use crate::{Libraries, Options, Precision, Result, Target};

@@ -18,6 +18,7 @@
 mod backend;
 pub mod custom;
 pub mod diagnostics;
+mod dump;
 mod engine;
 mod error;
 mod gpu;
@@ -26,6 +27,7 @@ mod inputs;
 pub mod memory;
 mod model;
 mod options;
+mod program;
 mod recent;
 mod saved;
 mod session;

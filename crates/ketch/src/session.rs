@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::{fmt, ops};
 
-use crate::backend::Instance;
 use crate::engine::{VARIANTS, Variant};
+use crate::program::Instance;
 use crate::recent::Recent;
 use crate::{Engine, ErrorKind, Model, Result, Tensor};
 

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::backend::Instance;
 use crate::error::{Lift, bad_input};
 use crate::memory::{Buffer, MemoryKind, View};
+use crate::program::Instance;
 use crate::{DType, Result, Session, Target, Tensor};
 
 /// An idle GPU takes about this long to raise its clocks.

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use ketch_gpu::plan::Plan;
 use ketch_ir::{Graph, Op};
 
-use crate::backend::optimize;
 use crate::inputs::{Signature, import_for};
+use crate::program::optimize;
 use crate::{Model, Options, Result, Tensor, gpu};
 
 /// A point on the way from a model to what runs.

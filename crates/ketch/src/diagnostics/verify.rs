@@ -6,7 +6,8 @@ use ketch_cpu::reference;
 use ketch_ir::{Graph, Op, Value};
 use ketch_onnx::{Imported, NodeOutput};
 
-use crate::backend::{Backend, Dump};
+use crate::backend::Backend;
+use crate::dump::Dump;
 use crate::error::Lift;
 use crate::inputs::{Signature, import_for};
 use crate::{Model, Options, Result, Target, Tensor};

@@ -5,8 +5,8 @@ use ketch_gpu::runtime::{self, DeviceSlice, Place};
 
 use super::order::Usage;
 use super::{MemoryKind, Stream, View};
-use crate::backend::Instance;
 use crate::error::{Lift, bad_input};
+use crate::program::Instance;
 use crate::{DType, Extent, Port, Result, Session};
 
 impl Session {

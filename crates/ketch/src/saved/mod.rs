@@ -11,8 +11,9 @@ use std::path::Path;
 pub(crate) use container::is_engine;
 pub(crate) use contents::{Compiled, Saved, read, spell};
 
-use crate::backend::{Backend, Dump};
+use crate::backend::Backend;
 use crate::custom::blame_kernel;
+use crate::dump::Dump;
 use crate::error::bad_input;
 use crate::inputs::{Signature, import_fixed};
 use crate::{ErrorKind, Model, Options, Result, gpu};
