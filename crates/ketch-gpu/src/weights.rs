@@ -40,6 +40,7 @@ impl Matrix {
 }
 
 /// A constant and the form that it is wanted in.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Weights {
     pub tensor: Tensor,
     pub packing: Packing,

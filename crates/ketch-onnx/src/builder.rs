@@ -1,15 +1,13 @@
-//! The graph under construction, and the values that operators are written with.
+//! The graph under construction.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 
-use ketch_ir::{
-    Binary, Compare, Custom, DType, Dim, Graph, Op, Origin, PadMode, Reduce, Scope, Shape, Source, Tensor, TensorType,
-    Unary, Value,
-};
+use ketch_ir::{Custom, DType, Dim, Graph, Op, Origin, Scope, Shape, Tensor, TensorType, Value};
 
 use crate::Result;
-use crate::error::{ensure, invalid, unsupported};
+use crate::error::unsupported;
 use crate::fold::Folder;
+use crate::term::Term;
 
 /// Far above real use. Work for a node can grow with the square of its rank.
 const MAX_RANK: usize = 64;
@@ -20,32 +18,6 @@ pub(crate) struct Builder {
     folder: RefCell<Folder>,
 }
 
-/// A value of the graph. Its methods add nodes, and broadcast as NumPy does.
-#[derive(Clone, Copy)]
-pub(crate) struct Term<'a> {
-    builder: &'a Builder,
-    pub(crate) value: Value,
-}
-
-/// A term, or a number that takes the other operand's type.
-#[derive(Clone, Copy)]
-pub(crate) enum Operand {
-    Value(Value),
-    Number(f64),
-}
-
-impl From<Term<'_>> for Operand {
-    fn from(term: Term<'_>) -> Self {
-        Self::Value(term.value)
-    }
-}
-
-impl From<f64> for Operand {
-    fn from(number: f64) -> Self {
-        Self::Number(number)
-    }
-}
-
 impl Builder {
     pub(crate) fn new(scope: Scope, input_values: Vec<Option<Tensor>>) -> Self {
         Self { graph: RefCell::new(Graph::new(scope)), folder: RefCell::new(Folder::new(input_values)) }
@@ -54,6 +26,10 @@ impl Builder {
     /// The graph, and the inputs whose elements were read.
     pub(crate) fn finish(self) -> (Graph, Vec<usize>) {
         (self.graph.into_inner(), self.folder.into_inner().deciding_inputs())
+    }
+
+    pub(crate) fn graph(&self) -> Ref<'_, Graph> {
+        self.graph.borrow()
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -68,7 +44,7 @@ impl Builder {
         Term { builder: self, value }
     }
 
-    fn build(&self, add: impl FnOnce(&mut Graph) -> ketch_ir::Result<Value>) -> Result<Term<'_>> {
+    pub(crate) fn build(&self, add: impl FnOnce(&mut Graph) -> ketch_ir::Result<Value>) -> Result<Term<'_>> {
         let term = self.term(add(&mut self.graph.borrow_mut())?);
         if term.rank() > MAX_RANK {
             return Err(unsupported!("a tensor of more than {MAX_RANK} axes"));
@@ -126,39 +102,8 @@ impl Builder {
     }
 }
 
-/// What is known about a term.
+/// What is known of a term's elements.
 impl Term<'_> {
-    pub(crate) fn dtype(self) -> DType {
-        self.builder.graph.borrow().dtype(self.value)
-    }
-
-    pub(crate) fn shape(self) -> Shape {
-        self.builder.graph.borrow().shape(self.value).clone()
-    }
-
-    pub(crate) fn rank(self) -> usize {
-        self.builder.graph.borrow().shape(self.value).len()
-    }
-
-    /// The sizes, if there are exactly `RANK`.
-    pub(crate) fn dims<const RANK: usize>(self) -> Result<[Dim; RANK]> {
-        self.shape().0.try_into().map_err(|_| invalid!("expected {RANK} axes, but the shape is {}", self.shape()))
-    }
-
-    pub(crate) fn dim(self, axis: usize) -> Result<Dim> {
-        let shape = self.shape();
-        shape.get(axis).cloned().ok_or_else(|| invalid!("the shape {shape} has no axis {axis}"))
-    }
-
-    /// The axis that ONNX means, which counts from the end if it is negative.
-    pub(crate) fn axis(self, axis: i64) -> Result<usize> {
-        axis_of(axis, self.rank())
-    }
-
-    pub(crate) fn is_empty(self) -> bool {
-        self.shape().count().equals(0)
-    }
-
     /// Whether the elements depend on an input's elements.
     pub(crate) fn varies(self) -> bool {
         self.builder.folder.borrow_mut().varies(&self.builder.graph.borrow(), self.value)
@@ -188,213 +133,4 @@ impl Term<'_> {
     pub(crate) fn to_float(self) -> Result<f64> {
         Ok(self.to_scalar()?.to_floats()?[0])
     }
-}
-
-pub(crate) fn axis_of(axis: i64, rank: usize) -> Result<usize> {
-    let rank = rank as i64;
-    ensure!((-rank..rank).contains(&axis), "axis {axis} is out of range for a rank of {rank}");
-    Ok(axis.rem_euclid(rank) as usize)
-}
-
-macro_rules! arithmetic {
-    ($($name:ident $binary:ident,)+) => {$(
-        pub(crate) fn $name(self, other: impl Into<Operand>) -> Result<Self> {
-            self.binary(Binary::$binary, other.into())
-        }
-    )+};
-}
-
-/// Work on each element.
-impl<'a> Term<'a> {
-    /// A number with this term's element type, or a term as it is.
-    pub(crate) fn like(self, operand: impl Into<Operand>) -> Self {
-        match operand.into() {
-            Operand::Value(value) => self.builder.term(value),
-            Operand::Number(number) => self.builder.scalar(self.dtype(), number),
-        }
-    }
-
-    /// Applies a primitive that keeps the type.
-    pub(crate) fn apply(self, op: Op) -> Result<Self> {
-        self.builder.build(|graph| graph.push_like(op, self.value))
-    }
-
-    pub(crate) fn unary(self, unary: Unary) -> Result<Self> {
-        self.apply(Op::Unary(unary))
-    }
-
-    pub(crate) fn binary(self, binary: Binary, other: Operand) -> Result<Self> {
-        let other = self.like(other);
-        self.builder.build(|graph| graph.binary(binary, self.value, other.value))
-    }
-
-    arithmetic! { add Add, sub Sub, mul Mul, div Div, modulo Mod, pow Pow, max Max, min Min, and And, or Or, }
-
-    pub(crate) fn add_optional(self, other: Option<Term<'a>>) -> Result<Self> {
-        other.map_or(Ok(self), |other| self.add(other))
-    }
-
-    /// The product, with no node for a factor of one.
-    pub(crate) fn scaled(self, factor: f64) -> Result<Self> {
-        if factor == 1.0 { Ok(self) } else { self.mul(factor) }
-    }
-
-    pub(crate) fn compare(self, compare: Compare, other: Operand) -> Result<Self> {
-        let other = self.like(other);
-        self.builder.build(|graph| graph.compare(compare, self.value, other.value))
-    }
-
-    pub(crate) fn equal(self, other: impl Into<Operand>) -> Result<Self> {
-        self.compare(Compare::Equal, other.into())
-    }
-
-    pub(crate) fn less(self, other: impl Into<Operand>) -> Result<Self> {
-        self.compare(Compare::Less, other.into())
-    }
-
-    pub(crate) fn greater(self, other: impl Into<Operand>) -> Result<Self> {
-        self.like(other).less(self)
-    }
-
-    /// Chooses by this condition.
-    pub(crate) fn select(self, if_true: Term<'a>, if_false: impl Into<Operand>) -> Result<Self> {
-        let if_false = if_true.like(if_false);
-        self.builder.build(|graph| graph.select(self.value, if_true.value, if_false.value))
-    }
-
-    pub(crate) fn cast(self, dtype: DType) -> Result<Self> {
-        self.builder.build(|graph| graph.cast(self.value, dtype))
-    }
-
-    /// The type in which a formula's steps and constants keep enough precision.
-    pub(crate) fn widened(self) -> Result<Self> {
-        if matches!(self.dtype(), DType::F16 | DType::Bf16) { self.cast(DType::F32) } else { Ok(self) }
-    }
-}
-
-/// Moving and combining elements.
-impl<'a> Term<'a> {
-    pub(crate) fn reshape<T: Into<Dim>>(self, sizes: impl IntoIterator<Item = T>) -> Result<Self> {
-        self.reshape_to(sizes.into_iter().collect())
-    }
-
-    pub(crate) fn reshape_to(self, shape: Shape) -> Result<Self> {
-        ensure!(self.shape().count().equals(shape.count()), "cannot reshape {} to {shape}", self.shape());
-        self.builder.build(|graph| graph.reshape(self.value, shape))
-    }
-
-    /// Drops all axes of a term that has one element.
-    pub(crate) fn to_scalar(self) -> Result<Self> {
-        ensure!(self.shape().count().equals(1), "expected one element, but the shape is {}", self.shape());
-        self.reshape_to(Shape::default())
-    }
-
-    /// Puts these axes in the place of a range of axes.
-    pub(crate) fn replace_axes(self, axes: std::ops::Range<usize>, sizes: &[Dim]) -> Result<Self> {
-        let shape = self.shape();
-        ensure!(axes.end <= shape.len(), "the shape {shape} has too few axes");
-        self.reshape(shape[..axes.start].iter().chain(sizes).chain(&shape[axes.end..]))
-    }
-
-    pub(crate) fn unsqueeze(self, axis: usize) -> Result<Self> {
-        self.replace_axes(axis..axis, &[Dim::fixed(1)])
-    }
-
-    pub(crate) fn squeeze(self, axis: usize) -> Result<Self> {
-        self.replace_axes(axis..axis + 1, &[])
-    }
-
-    /// A matrix whose rows are the axes before `axis`.
-    pub(crate) fn flatten(self, axis: usize) -> Result<Self> {
-        let shape = self.shape();
-        let (rows, columns) = shape.split_at_checked(axis).ok_or_else(|| invalid!("{shape} has no axis {axis}"))?;
-        self.reshape([rows.iter().product::<Dim>(), columns.iter().product()])
-    }
-
-    /// Lays the elements along one axis of a term of this rank.
-    pub(crate) fn along(self, axis: usize, rank: usize) -> Result<Self> {
-        self.reshape_to(Shape::default().with_rank(rank).with(axis, self.shape().count()))
-    }
-
-    pub(crate) fn broadcast(self, shape: &Shape) -> Result<Self> {
-        self.builder.build(|graph| graph.broadcast(self.value, shape))
-    }
-
-    pub(crate) fn transpose(self, order: &[usize]) -> Result<Self> {
-        ensure!(order.len() == self.rank(), "{order:?} is no order of the axes of {}", self.shape());
-        self.builder.build(|graph| graph.transpose(self.value, order))
-    }
-
-    /// Moves one axis, and keeps the order of the others.
-    pub(crate) fn move_axis(self, from: usize, to: usize) -> Result<Self> {
-        self.dim(from.max(to))?;
-        let mut order: Vec<_> = (0..self.rank()).filter(|&axis| axis != from).collect();
-        order.insert(to, from);
-        self.transpose(&order)
-    }
-
-    pub(crate) fn slice(self, axis: usize, start: Dim, step: i64, length: Dim) -> Result<Self> {
-        self.builder.build(|graph| graph.slice(self.value, axis, start, step, length))
-    }
-
-    /// Takes `length` neighbouring elements of an axis.
-    pub(crate) fn narrow(self, axis: usize, start: impl Into<Dim>, length: impl Into<Dim>) -> Result<Self> {
-        self.slice(axis, start.into(), 1, length.into())
-    }
-
-    /// Takes one position of an axis, and drops the axis.
-    pub(crate) fn element(self, axis: usize, position: usize) -> Result<Self> {
-        self.narrow(axis, position, 1)?.squeeze(axis)
-    }
-
-    pub(crate) fn flip(self, axis: usize) -> Result<Self> {
-        let size = self.dim(axis)?;
-        self.slice(axis, &size - 1, -1, size)
-    }
-
-    /// Grows one axis by a constant.
-    pub(crate) fn pad(self, axis: usize, before: Dim, after: Dim, fill: f64) -> Result<Self> {
-        let shape = self.shape().with(axis, self.dim(axis)? + &before + after);
-        if shape == self.shape() {
-            return Ok(self);
-        }
-        let before = Shape::of(&vec![0; self.rank()]).with(axis, before).0;
-        self.builder.push(Op::Pad { before, mode: PadMode::Constant }, &[self, self.like(fill)], self.dtype(), shape)
-    }
-
-    /// Replaces an axis by the axes of `indices`, which choose along it.
-    pub(crate) fn take(self, axis: usize, indices: Term<'a>) -> Result<Self> {
-        self.dim(axis)?;
-        let (data, added) = (self.shape(), indices.shape());
-        let shape: Shape = data[..axis].iter().chain(added.iter()).chain(&data[axis + 1..]).collect();
-        let ones = Shape::default().with_rank(data.len());
-        let indices = indices.reshape(ones[..axis].iter().chain(added.iter()).chain(&ones[axis + 1..]))?;
-        let behind = (axis + added.len()..shape.len()).map(Source::Axis);
-        let sources = (0..axis).map(Source::Axis).chain([Source::Index(0)]).chain(behind).collect();
-        self.builder.push(Op::Gather(sources), &[self, indices], self.dtype(), shape)
-    }
-
-    /// For each element of `indices`, which has this rank, the element that it chooses along an axis.
-    pub(crate) fn take_along(self, axis: usize, indices: Term<'a>) -> Result<Self> {
-        let op = Op::Gather(indexed_along(axis, self.rank()));
-        self.builder.push(op, &[self, indices], self.dtype(), indices.shape())
-    }
-
-    /// Combines along axes, which keep size one.
-    pub(crate) fn reduce(self, reduce: Reduce, axes: &[usize]) -> Result<Self> {
-        if axes.is_empty() {
-            return Ok(self);
-        }
-        self.builder.build(|graph| graph.reduce(reduce, self.value, axes))
-    }
-
-    /// The product of matrices, or of stacks of them.
-    pub(crate) fn matmul(self, other: Term<'a>, dtype: DType) -> Result<Self> {
-        self.builder.build(|graph| graph.matmul(self.value, other.value, dtype))
-    }
-}
-
-/// Coordinates that come from an index on one axis, and are the element's own on the others.
-pub(crate) fn indexed_along(axis: usize, rank: usize) -> Vec<Source> {
-    (0..rank).map(|other| if other == axis { Source::Index(0) } else { Source::Axis(other) }).collect()
 }

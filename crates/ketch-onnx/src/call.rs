@@ -3,11 +3,12 @@
 use ketch_ir::{DType, Dim, Tensor};
 
 use crate::Result;
-use crate::builder::{Builder, Term};
+use crate::builder::Builder;
 use crate::error::{invalid, unsupported};
 use crate::import::Frame;
 use crate::model::{Attribute, Body};
 use crate::tensor::element_type;
+use crate::term::Term;
 
 /// A node's operands and attributes.
 pub(crate) struct Call<'a> {
@@ -108,7 +109,7 @@ impl<'a> Call<'a> {
 pub(crate) fn distinct_axes(axes: &[Dim], rank: usize) -> Result<Vec<usize>> {
     let mut distinct = Vec::new();
     for axis in axes {
-        let axis = crate::builder::axis_of(axis.pin(), rank)?;
+        let axis = crate::term::axis_of(axis.pin(), rank)?;
         if distinct.contains(&axis) {
             return Err(invalid!("the axes {axes:?} name axis {axis} twice"));
         }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use ketch_ir::{Custom, DType, Dim, Tensor, TensorType, Value, guarded};
 
-use crate::builder::{Builder, Term};
+use crate::builder::Builder;
 use crate::error::invalid;
 use crate::model::{Attribute, Node};
+use crate::term::Term;
 use crate::{Error, ErrorKind, Result};
 
 /// Says what one node gives and how to compute it, or why it cannot.

@@ -8,10 +8,11 @@ use std::collections::HashMap;
 
 use ketch_ir::{Graph, Origin, Scope, Tensor, TensorType, Value};
 
-use crate::builder::{Builder, Term};
+use crate::builder::Builder;
 use crate::call::Call;
 use crate::error::{ensure, invalid, unsupported};
 use crate::model::{Attribute, Body, Function, Node, Opsets};
+use crate::term::Term;
 use crate::{CustomRules, Model, Result, custom, ops};
 
 /// The oldest version of the default domain whose meaning is known. Before it, nothing broadcast as NumPy does.

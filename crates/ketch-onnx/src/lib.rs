@@ -16,6 +16,7 @@ mod import;
 mod model;
 mod ops;
 mod tensor;
+mod term;
 pub mod testing;
 
 /// The file format's messages.

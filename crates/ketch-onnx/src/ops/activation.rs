@@ -6,9 +6,9 @@ use ketch_ir::{DType, Op, Unary};
 
 use super::Rule::{self, Many, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::unsupported;
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("Celu", One(celu)),

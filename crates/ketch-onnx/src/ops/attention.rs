@@ -4,9 +4,9 @@ use ketch_ir::{Combine, Compare, DType, Dim, Op, Reduce, Shape, Unary};
 
 use super::Rule::{self, Many, One};
 use crate::Result;
-use crate::builder::{Term, indexed_along};
 use crate::call::Call;
 use crate::error::{ensure, invalid};
+use crate::term::{Term, indexed_along};
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("Attention", Many(attention)),

@@ -4,9 +4,9 @@ use ketch_ir::{Compare, DType, Dim, Shape, Tensor};
 
 use super::Rule::{self, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::{ensure, unsupported};
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("Constant", One(constant)),

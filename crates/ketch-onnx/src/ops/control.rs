@@ -4,9 +4,9 @@ use ketch_ir::{Dim, Reduce};
 
 use super::Rule::{self, Many};
 use crate::Result;
-use crate::builder::{Term, axis_of};
 use crate::call::Call;
 use crate::error::{ensure, unsupported};
+use crate::term::{Term, axis_of};
 
 pub(super) const RULES: &[(&str, Rule)] = &[("If", Many(branch)), ("Scan", Many(scan))];
 

@@ -6,9 +6,9 @@ use super::Rule::{self, Many, One};
 use super::activation::swish;
 use super::window::{Sliding, per_axis, spatial};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::ensure;
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("CausalConvWithState", Many(causal_conv)),

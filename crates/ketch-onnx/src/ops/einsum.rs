@@ -6,9 +6,9 @@ use ketch_ir::{Dim, Op, Reduce, Shape, Source};
 
 use super::Rule::{self, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::{ensure, invalid};
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[("Einsum", One(einsum))];
 

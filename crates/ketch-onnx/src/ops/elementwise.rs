@@ -4,9 +4,9 @@ use ketch_ir::{Binary, Compare, DType, Op, Unary};
 
 use super::Rule::{self, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::tensor::element_type;
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("Abs", One(|c| unary(c, Unary::Abs))),

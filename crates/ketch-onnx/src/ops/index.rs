@@ -4,9 +4,9 @@ use ketch_ir::{Binary, Combine, DType, Op, Shape, Source};
 
 use super::Rule::{self, One};
 use crate::Result;
-use crate::builder::{Term, axis_of, indexed_along};
 use crate::call::Call;
 use crate::error::ensure;
+use crate::term::{Term, axis_of, indexed_along};
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("Gather", One(gather)),

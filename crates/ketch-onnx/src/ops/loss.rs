@@ -4,8 +4,8 @@ use ketch_ir::{DType, Op, Reduce, Unary};
 
 use super::Rule::{self, Many, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("NegativeLogLikelihoodLoss", One(|c| negative_log_likelihood(c, c.input(0)?))),

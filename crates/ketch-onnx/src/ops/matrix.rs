@@ -4,8 +4,8 @@ use ketch_ir::DType;
 
 use super::Rule::{self, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("Gemm", One(gemm)),

@@ -10,11 +10,13 @@ mod convolution;
 mod einsum;
 mod elementwise;
 mod index;
+mod integer;
 mod loss;
 mod matrix;
 mod normalization;
 mod pool;
 mod quantize;
+mod random;
 mod recurrent;
 mod reduce;
 mod resize;
@@ -22,15 +24,17 @@ mod sample;
 mod shape;
 mod signal;
 mod slice;
+mod subset;
+mod suppression;
 mod window;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::model::{Node, Operator};
+use crate::term::Term;
 
 const FAMILIES: &[&[(&str, Rule)]] = &[
     activation::RULES,
@@ -41,11 +45,13 @@ const FAMILIES: &[&[(&str, Rule)]] = &[
     einsum::RULES,
     elementwise::RULES,
     index::RULES,
+    integer::RULES,
     loss::RULES,
     matrix::RULES,
     normalization::RULES,
     pool::RULES,
     quantize::RULES,
+    random::RULES,
     recurrent::RULES,
     reduce::RULES,
     resize::RULES,
@@ -53,6 +59,8 @@ const FAMILIES: &[&[(&str, Rule)]] = &[
     shape::RULES,
     signal::RULES,
     slice::RULES,
+    subset::RULES,
+    suppression::RULES,
 ];
 
 /// Builds an operator's outputs.
@@ -60,6 +68,16 @@ const FAMILIES: &[&[(&str, Rule)]] = &[
 pub(crate) enum Rule {
     One(for<'a> fn(&Call<'a>) -> Result<Term<'a>>),
     Many(for<'a> fn(&Call<'a>) -> Result<Vec<Term<'a>>>),
+    /// For an operator whose data decides how long its outputs are.
+    Counted(for<'a> fn(&Call<'a>) -> Result<Counted<'a>>),
+}
+
+/// Outputs with room for the most that there could be, and how much of that room is used.
+pub(crate) struct Counted<'a> {
+    /// Each with the axis on which only its first `count` positions are real, if it has one.
+    pub(crate) padded: Vec<(Term<'a>, Option<usize>)>,
+    /// An int64 scalar.
+    pub(crate) count: Term<'a>,
 }
 
 impl Rule {
@@ -67,6 +85,11 @@ impl Rule {
         match self {
             Self::One(rule) => Ok(vec![rule(call)?]),
             Self::Many(rule) => rule(call),
+            Self::Counted(rule) => {
+                let Counted { padded, count } = rule(call)?;
+                let count = count.to_dim()?;
+                padded.into_iter().map(|(x, axis)| axis.map_or(Ok(x), |axis| x.narrow(axis, 0, &count))).collect()
+            }
         }
     }
 }

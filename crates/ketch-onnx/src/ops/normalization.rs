@@ -4,9 +4,9 @@ use ketch_ir::{DType, Dim, Op, Pool, Reduce, Unary, Window};
 
 use super::Rule::{self, Many, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::{Call, distinct_axes};
 use crate::error::{ensure, unsupported};
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("BatchNormalization", One(batch_norm)),

@@ -5,9 +5,9 @@ use ketch_ir::{Combine, DType, Dim, Op, Pool, Reduce, Shape, Source, Unary};
 use super::Rule::{self, Many, One};
 use super::window::{Sliding, spatial};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::ensure;
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("AveragePool", One(average_pool)),

@@ -8,9 +8,9 @@ use super::attention::{join_heads, share_heads, split_heads};
 use super::control::{stack, unrolled_steps};
 use super::index::reverse_steps;
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::{ensure, unsupported};
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("GRU", Many(|c| layer(c, &["Sigmoid", "Tanh"], 1, gru))),

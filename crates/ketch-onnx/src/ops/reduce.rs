@@ -4,9 +4,9 @@ use ketch_ir::{DType, Dim, Op, Reduce, Unary};
 
 use super::Rule::{self, Many, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::ensure;
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("ArgMax", One(|c| arg_reduce(c, true))),

@@ -9,9 +9,9 @@ use super::Rule::{self, One};
 use super::quantize::saturate;
 use super::shape::repeat;
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::{ensure, invalid};
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[("Resize", One(resize)), ("Upsample", One(resize))];
 

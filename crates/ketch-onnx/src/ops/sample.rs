@@ -6,9 +6,9 @@ use super::Rule::{self, One};
 use super::resize::{Mode, cubic_weight};
 use super::window::spatial;
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::{ensure, unsupported};
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] =
     &[("AffineGrid", One(affine_grid)), ("GridSample", One(grid_sample)), ("RoiAlign", One(roi_align))];

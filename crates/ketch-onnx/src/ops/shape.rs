@@ -4,9 +4,9 @@ use ketch_ir::{DType, Dim, Shape};
 
 use super::Rule::{self, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::{Call, distinct_axes};
 use crate::error::{ensure, invalid};
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("DepthToSpace", One(depth_to_space)),

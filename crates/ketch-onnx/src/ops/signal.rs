@@ -6,9 +6,9 @@ use ketch_ir::{DType, Dim, Unary};
 
 use super::Rule::{self, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::{ensure, invalid};
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("BlackmanWindow", One(|c| cosine_window(c, [0.42, 0.5, 0.08]))),

@@ -4,9 +4,9 @@ use ketch_ir::{Dim, Op, PadMode};
 
 use super::Rule::{self, Many, One};
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::{ensure, invalid};
+use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("CenterCropPad", One(center_crop_pad)),

@@ -3,9 +3,9 @@
 use ketch_ir::{Dim, Shape, Window};
 
 use crate::Result;
-use crate::builder::Term;
 use crate::call::Call;
 use crate::error::ensure;
+use crate::term::Term;
 
 /// How the padding is chosen.
 #[derive(Clone, Copy, PartialEq)]

@@ -1,0 +1,5 @@
+//! Random numbers.
+
+use super::Rule;
+
+pub(super) const RULES: &[(&str, Rule)] = &[];

@@ -1,0 +1,5 @@
+//! Non-maximum suppression.
+
+use super::Rule;
+
+pub(super) const RULES: &[(&str, Rule)] = &[];
