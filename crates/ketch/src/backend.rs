@@ -23,11 +23,10 @@ impl Backend {
             }
             Target::Ref => Self::Ref,
             Target::Cpu => Self::Cpu,
-            Target::Sim => gpu(Gpu::simulated(options)?),
-            Target::Cuda => gpu(Gpu::cuda(options)?),
-            Target::Auto => match Gpu::cuda(options).map(gpu) {
+            Target::Cuda | Target::Hip | Target::Sim => gpu(Gpu::open(options)?),
+            Target::Auto => match Gpu::open(options).map(gpu) {
                 Ok(backend) => {
-                    tracing::info!("using cuda, since there is a GPU: {}", backend.device_name());
+                    tracing::info!("using {}, since there is a GPU: {}", backend.target(), backend.device_name());
                     backend
                 }
                 Err(why) if why.kind() == ErrorKind::Unavailable && !names_a_gpu => {

@@ -1,9 +1,6 @@
-//! The targets `cuda` and `sim`.
+//! The targets `cuda`, `hip` and `sim`.
 
-use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
-
-use ketch_device::{Arch, Device, Simulation, Toolchain, Waiting};
+use ketch_device::{Arch, Device, Waiting};
 use ketch_gpu::plan::Plan;
 use ketch_gpu::runtime::{self, Budget, Code, Compiler, Layout, Program, Tunings};
 use ketch_ir::Graph;
@@ -11,6 +8,8 @@ use ketch_ir::Graph;
 use crate::dump::Dump;
 use crate::error::{Lift, bad_input};
 use crate::saved::Compiled;
+pub(crate) use crate::target::absent_gpu;
+use crate::target::{self, target_name};
 use crate::{Libraries, Options, Precision, Result, Target};
 
 /// How many other ways to compute each step are timed when tuning.
@@ -24,54 +23,14 @@ pub(crate) struct Gpu {
     pub(crate) runtime: runtime::Options,
 }
 
-/// Opens a GPU once for the whole process, since starting its context is slow.
-pub(crate) fn cuda_device(index: usize) -> Result<Device> {
-    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(device) = open.get(&index) {
-        return Ok(device.clone());
-    }
-    let device = Device::cuda(index).lift()?;
-    open.insert(index, device.clone());
-    Ok(device)
-}
-
-/// As with real GPUs, the same options give the same device, so that engines can share buffers.
-fn simulated_device(arch: Option<Arch>, index: usize) -> Device {
-    static OPEN: Mutex<BTreeMap<(String, usize), Device>> = Mutex::new(BTreeMap::new());
-    let simulation = arch.map_or_else(Simulation::default, Simulation::of);
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    open.entry((simulation.arch.to_string(), index)).or_insert_with(|| Device::sim(simulation)).clone()
-}
-
-fn named_arch(options: &Options) -> Result<Option<Arch>> {
-    options.arch.as_deref().map(str::parse).transpose().map_err(|error| bad_input!("{error}"))
-}
-
 impl Gpu {
-    pub(crate) fn cuda(options: &Options) -> Result<Self> {
-        let (wanted, device) = (named_arch(options)?, cuda_device(options.device.unwrap_or(0))?);
-        let facts = device.facts();
-        if let Some(wanted) = wanted.filter(|&wanted| wanted != facts.arch) {
-            return Err(bad_input!("the GPU, {}, is {}, not {wanted}", facts.name, facts.arch));
-        }
-        Self::new(device, options)
-    }
-
-    pub(crate) fn simulated(options: &Options) -> Result<Self> {
-        Self::new(simulated_device(named_arch(options)?, options.device.unwrap_or(0)), options)
-    }
-
-    fn new(device: Device, options: &Options) -> Result<Self> {
-        let facts = device.facts();
-        if options.compiled.target != target_name(facts.toolchain, facts.arch) {
-            facts.toolchain.version().lift()?;
-        }
-        Ok(Self { device, options: options.clone(), runtime: runtime_options(options) })
+    /// The GPU that the options name, real or simulated.
+    pub(crate) fn open(options: &Options) -> Result<Self> {
+        Ok(Self { device: target::open(options)?, options: options.clone(), runtime: runtime_options(options) })
     }
 
     pub(crate) fn target(&self) -> Target {
-        if self.device.facts().toolchain == Toolchain::Host { Target::Sim } else { Target::Cuda }
+        target::target_of(self.device.facts().toolchain)
     }
 
     pub(crate) fn name(&self) -> String {
@@ -143,22 +102,11 @@ fn dump_plan(dump: &Dump, plan: &Plan, options: &Options, compiler: &Compiler, c
     })
 }
 
-/// What kernels are compiled for, such as `cuda sm_80`.
-fn target_name(toolchain: Toolchain, arch: Arch) -> String {
-    format!("{} {arch}", if toolchain == Toolchain::Host { Target::Sim } else { Target::Cuda })
-}
-
 fn compile_kernels(plan: Plan, compiler: &Compiler, options: &Options, dump: &Dump) -> Result<Compiled> {
     dump_plan(dump, &plan, options, compiler, &Code::new())?;
     let code = compiler.compile(&plan.steps, &options.compiled.code, &*options.progress.0).lift()?;
     dump_plan(dump, &plan, options, compiler, &code)?;
     Ok(Compiled { code, ..Compiled::new(target_name(compiler.toolchain, compiler.arch)) })
-}
-
-/// The architecture that the options name, if compiling for it needs no GPU.
-pub(crate) fn absent_gpu(options: &Options) -> Result<Option<Arch>> {
-    let needs_none = matches!(options.target, Target::Auto | Target::Cuda) && !options.tunes();
-    Ok(named_arch(options)?.filter(|_| needs_none))
 }
 
 fn typical_plan(graph: &Graph, arch: Arch, options: &Options) -> Result<Plan> {
@@ -167,7 +115,8 @@ fn typical_plan(graph: &Graph, arch: Arch, options: &Options) -> Result<Plan> {
 
 /// As [`Gpu::precompile`], for a typical card of an architecture.
 pub(crate) fn precompile_for(arch: Arch, graph: &Graph, options: &Options, dump: &Dump) -> Result<Compiled> {
-    let compiler = Compiler { toolchain: Toolchain::Nvrtc, arch: arch.native(), cache: runtime_options(options).cache };
+    let cache = runtime_options(options).cache;
+    let compiler = Compiler { toolchain: target::toolchain_for(arch), arch: arch.native(), cache };
     compile_kernels(typical_plan(graph, compiler.arch, options)?, &compiler, options, dump)
 }
 
@@ -175,11 +124,11 @@ pub(crate) fn precompile_for(arch: Arch, graph: &Graph, options: &Options, dump:
 pub(crate) fn layout(graph: &Graph, options: &Options) -> Result<Layout> {
     let plan = match (options.target, absent_gpu(options)?) {
         (Target::Ref | Target::Cpu, _) => return Err(bad_input!("the target {} has no plan", options.target)),
-        (Target::Sim, _) => Gpu::simulated(options)?.plan(graph)?.0,
+        (Target::Sim, _) => Gpu::open(options)?.plan(graph)?.0,
         (_, Some(arch)) => typical_plan(graph, arch, options)?,
         _ => {
             let hint = "this plan needs a GPU (an untuned one for an architecture such as sm_80 does not)";
-            Gpu::cuda(options).map_err(|why| why.kind().because(format_args!("{hint}: {why}")))?.plan(graph)?.0
+            Gpu::open(options).map_err(|why| why.kind().because(format_args!("{hint}: {why}")))?.plan(graph)?.0
         }
     };
     Layout::new(plan, runtime_options(options).streams).lift()

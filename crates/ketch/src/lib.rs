@@ -31,6 +31,7 @@ mod program;
 mod recent;
 mod saved;
 mod session;
+mod target;
 mod tensor;
 
 pub use engine::Engine;

@@ -45,6 +45,8 @@ named! {
         Auto "auto",
         /// An NVIDIA GPU.
         Cuda "cuda",
+        /// An AMD GPU.
+        Hip "hip",
         /// The CPU, on all its cores.
         Cpu "cpu",
         /// The CPU, slowly and plainly, with no rewriting: what the other targets are checked against.
@@ -135,7 +137,7 @@ impl Options {
         Self { device: Some(index), ..self }
     }
 
-    /// The GPU architecture to simulate or to plan for, such as `sm_80`.
+    /// The GPU architecture to simulate or to plan for, such as `sm_80` or `gfx1100`.
     pub fn arch(self, name: impl Into<String>) -> Self {
         Self { arch: Some(name.into()), ..self }
     }

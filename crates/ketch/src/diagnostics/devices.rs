@@ -4,7 +4,7 @@ use ketch_device::{Device, Toolchain};
 
 use crate::backend::processor_name;
 use crate::error::Lift;
-use crate::gpu::{Gpu, cuda_device};
+use crate::target::{self, cuda_device};
 use crate::{Options, Result, Target};
 
 /// The GPUs, the processor and the software that Ketch finds.
@@ -74,8 +74,8 @@ fn describe(index: usize) -> Result<GpuInfo> {
 
 /// Starts the driver of the target that these options choose, so that the first compilation does not wait for it.
 pub fn start_driver(options: &Options) {
-    if matches!(options.target, Target::Auto | Target::Cuda) {
+    if matches!(options.target, Target::Auto | Target::Cuda | Target::Hip) {
         // Whether a missing GPU or compiler matters is for compiling to say, which knows the model.
-        let _ = Gpu::cuda(options);
+        let _ = target::open(options);
     }
 }

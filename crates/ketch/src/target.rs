@@ -1,0 +1,71 @@
+//! The device and the toolchain that a target stands for.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use ketch_device::{Arch, Device, Simulation, Toolchain};
+
+use crate::error::{Lift, bad_input};
+use crate::{ErrorKind, Options, Result, Target};
+
+/// Opens a GPU once for the whole process, since starting its context is slow.
+pub(crate) fn cuda_device(index: usize) -> Result<Device> {
+    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(device) = open.get(&index) {
+        return Ok(device.clone());
+    }
+    let device = Device::cuda(index).lift()?;
+    open.insert(index, device.clone());
+    Ok(device)
+}
+
+/// As with real GPUs, the same options give the same device, so that engines can share buffers.
+fn simulated_device(arch: Option<Arch>, index: usize) -> Device {
+    static OPEN: Mutex<BTreeMap<(String, usize), Device>> = Mutex::new(BTreeMap::new());
+    let simulation = arch.map_or_else(Simulation::default, Simulation::of);
+    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    open.entry((simulation.arch.to_string(), index)).or_insert_with(|| Device::sim(simulation)).clone()
+}
+
+fn named_arch(options: &Options) -> Result<Option<Arch>> {
+    options.arch.as_deref().map(str::parse).transpose().map_err(|error| bad_input!("{error}"))
+}
+
+/// The GPU that the options name. Its compiler is there too, unless a saved engine has its kernels.
+pub(crate) fn open(options: &Options) -> Result<Device> {
+    let (wanted, index) = (named_arch(options)?, options.device.unwrap_or(0));
+    let device = match options.target {
+        Target::Sim => simulated_device(wanted, index),
+        Target::Hip => return Err(ErrorKind::Unavailable.because("this build cannot use AMD GPUs")),
+        _ => cuda_device(index)?,
+    };
+    let facts = device.facts();
+    if let Some(wanted) = wanted.filter(|&wanted| options.target != Target::Sim && wanted != facts.arch) {
+        return Err(bad_input!("the GPU, {}, is {}, not {wanted}", facts.name, facts.arch));
+    }
+    if options.compiled.target != target_name(facts.toolchain, facts.arch) {
+        facts.toolchain.version().lift()?;
+    }
+    Ok(device)
+}
+
+/// The architecture that the options name, if compiling for it needs no GPU.
+pub(crate) fn absent_gpu(options: &Options) -> Result<Option<Arch>> {
+    let needs_none = matches!(options.target, Target::Auto | Target::Cuda) && !options.tunes();
+    Ok(named_arch(options)?.filter(|_| needs_none))
+}
+
+/// What compiles for a real GPU of an architecture.
+pub(crate) fn toolchain_for(_arch: Arch) -> Toolchain {
+    Toolchain::Nvrtc
+}
+
+pub(crate) fn target_of(toolchain: Toolchain) -> Target {
+    if toolchain == Toolchain::Host { Target::Sim } else { Target::Cuda }
+}
+
+/// What kernels are compiled for, such as `cuda sm_80`.
+pub(crate) fn target_name(toolchain: Toolchain, arch: Arch) -> String {
+    format!("{} {arch}", target_of(toolchain))
+}
