@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ketch_ir::{DType, Graph, Node, Result, Tensor, TensorType};
+use ketch_ir::{DType, Graph, Node, Origin, Result, Tensor, TensorType};
 
 use crate::kernels::{Formula, Kernel, Output};
 use crate::lower::lower;
 use crate::memory::{Buffer, Floats, Memory};
-use crate::reference::{check_inputs, run_node};
+use crate::reference::{blame, check_inputs, run_node};
 use crate::view::View;
 
 pub(crate) enum Work {
@@ -21,6 +21,7 @@ pub(crate) struct Step {
     pub work: Work,
     pub reads: Vec<Buffer>,
     pub writes: Buffer,
+    pub origin: Origin,
 }
 
 /// What lowering gives. The inputs are the first tensors.
@@ -133,6 +134,7 @@ fn execute(step: &Step, memory: &mut Memory) -> Result<()> {
     let (Buffer::Scratch(index) | Buffer::Tensor(index)) = step.writes;
     match &step.work {
         Work::Kernel(kernel, epilogue) => {
+            kernel.check(memory).map_err(|error| blame(&step.origin, error))?;
             let slot = memory.placement[index];
             let mut floats = std::mem::take(&mut memory.slots[slot]);
             kernel.run(memory, Output::new(floats.get_mut(), epilogue.as_ref().map(|formula| (formula, &*memory))));

@@ -23,7 +23,7 @@ pub use dim::{Dim, Guard, Scope};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Origin, Value};
-pub use op::{Binary, Combine, Compare, Op, PadMode, Pool, Reduce, Source, Unary, Window};
+pub use op::{Activation, Binary, Cell, Combine, Compare, Curve, Op, PadMode, Pool, Reduce, Source, Unary, Window};
 pub use tensor::{Element, Tensor};
 pub use types::{Shape, TensorType};
 pub use verify::verify;

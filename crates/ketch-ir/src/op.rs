@@ -129,6 +129,30 @@ pub enum Op {
         scale: u32,
     },
 
+    /// `(sums [t, b, d, gates * h], weights [d, gates * h, h], initial [states, d, b, h], lengths [b], extra?)`: runs a
+    /// cell over `b` sequences in each of `d` directions. `sums` is what the inputs and biases add to the gates.
+    ///
+    /// The result is `[t + states, d, b, h]`: the first state after each step, and then all the last states. Past its
+    /// length a sequence gives zeros and keeps its states. Lengths are int64, and one outside `0..=t` is an error when
+    /// the graph runs. There is at least one step.
+    Recurrent {
+        /// What a step computes.
+        cell: Cell,
+        /// For each of one or two directions, whether it starts from a sequence's end.
+        backward: Vec<bool>,
+        /// Each direction's functions in turn.
+        activations: Vec<Activation>,
+        /// The bits of a float32 that bounds the size of each gate's sum.
+        clip: u32,
+    },
+    /// `(boxes [b, n, 4], scores [b, c, n], limit, overlap, threshold?)`: non-maximum suppression, in float32.
+    ///
+    /// A box is its two least coordinates and then its two greatest. Each row of scores takes its boxes in the order
+    /// of a descending `ArgSort`, but only those above the scalar threshold. It keeps a box unless the intersection
+    /// over union with one already kept exceeds the scalar `overlap`. The result `[b, c, m]` holds the int64 positions
+    /// of the first that are kept, at most the int64 scalar `limit` of them, and then -1.
+    Suppress,
+
     /// A user's operator, giving the bytes of all its outputs one after another. Only `Part` reads them. It is never
     /// computed when compiling.
     Custom(Arc<Custom>),
@@ -275,6 +299,80 @@ pub struct Window {
     pub dilations: Vec<usize>,
     /// The padding in front. The result's shape implies the padding behind.
     pub before: Vec<Dim>,
+}
+
+/// A step of a recurrent layer. Below, `f`, `g` and `k` are its activations, `h` is its first state, and a gate's name
+/// stands for its sum plus its weights times `h`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cell {
+    /// One gate `i`, and `h = f(i)`.
+    Plain,
+    /// Gates `z`, `r` and `n`, and `h = (1 - f(z)) * g(n) + f(z) * h`. The weights of `n` multiply `f(r) * h`.
+    Gru,
+    /// The same, but the weights of `n` multiply `h`, `extra [d, h]` is added, and then `f(r)` scales that.
+    GruResetLast,
+    /// Gates `i`, `o`, `r` and `n`, a second state `c = f(r) * c + f(i) * g(n)`, and `h = f(o) * k(c)`. Peepholes
+    /// `extra [d, 3 * h]` times `c` add to the first three gates, with the new `c` for `o`.
+    Lstm,
+    /// The same, with `1 - f(i)` for `f(r)`.
+    LstmCoupled,
+}
+
+impl Cell {
+    /// The number of gates.
+    pub fn gates(self) -> usize {
+        match self {
+            Self::Plain => 1,
+            Self::Gru | Self::GruResetLast => 3,
+            Self::Lstm | Self::LstmCoupled => 4,
+        }
+    }
+
+    /// The number of states.
+    pub fn states(self) -> usize {
+        if self.gates() == 4 { 2 } else { 1 }
+    }
+
+    /// The number of activations.
+    pub fn activations(self) -> usize {
+        (self.gates() - 1).max(1)
+    }
+
+    /// The extra operand's elements for each element of a state.
+    pub fn extras(self) -> usize {
+        match self {
+            Self::Plain | Self::Gru => 0,
+            Self::GruResetLast => 1,
+            Self::Lstm | Self::LstmCoupled => 3,
+        }
+    }
+}
+
+/// A function in a recurrent layer, with the bits of two float32 parameters, `a` and `b`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Activation(pub Curve, pub [u32; 2]);
+
+/// The form of an [`Activation`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the names are the usual ones")]
+pub enum Curve {
+    Sigmoid,
+    Tanh,
+    Relu,
+    /// `a * x + b`.
+    Affine,
+    /// `a * x` below zero.
+    LeakyRelu,
+    /// Zero unless `x > a`.
+    ThresholdedRelu,
+    /// `a * tanh(b * x)`.
+    ScaledTanh,
+    /// `a * x + b`, kept between zero and one.
+    HardSigmoid,
+    /// `a * (exp(x) - 1)` below zero.
+    Elu,
+    Softsign,
+    Softplus,
 }
 
 impl Op {

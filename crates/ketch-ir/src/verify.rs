@@ -3,7 +3,8 @@
 use crate::error::ensure;
 use crate::tensor::byte_count;
 use crate::{
-    Binary, Combine, DType, Dim, Error, Graph, Node, Op, PadMode, Reduce, Result, Source, TensorType, Unary, Window,
+    Binary, Cell, Combine, DType, Dim, Error, Graph, Node, Op, PadMode, Reduce, Result, Source, TensorType, Unary,
+    Window,
 };
 
 /// Checks a whole graph, and names the first node at fault.
@@ -141,6 +142,22 @@ fn fits(op: &Op, operands: &[&TensorType], result: &TensorType) -> bool {
                 && operands.iter().all(|x| same_rank(x))
                 && attention_fits(q, k, v, bias, result)
         }
+        (Op::Recurrent { cell, backward, activations, .. }, _) => {
+            (1..=2).contains(&backward.len())
+                && activations.len() == backward.len() * cell.activations()
+                && recurrence_fits(*cell, backward.len(), operands, result)
+        }
+        (Op::Suppress, [boxes, scores, limit, thresholds @ ..]) => {
+            let is_scalar = |x: &TensorType, dtype| x.dtype == dtype && x.shape.is_empty();
+            is_positions(scores, 2)
+                && rank == 3
+                && [boxes.dtype, scores.dtype] == [DType::F32; 2]
+                && boxes.shape.equals(&[shape[0].clone(), scores.shape[2].clone(), 4.into()])
+                && is_scalar(limit, DType::I64)
+                && (1..=2).contains(&thresholds.len())
+                && thresholds.iter().all(|threshold| is_scalar(threshold, DType::F32))
+                && !scores.shape[2].less_than(&shape[2])
+        }
 
         (Op::Custom(custom), _) => custom.ty() == *result,
         _ => false,
@@ -244,4 +261,23 @@ fn attention_fits(q: &TensorType, k: &TensorType, v: &TensorType, bias: &[&Tenso
         && q.with(3, &v[3]).equals(&result.shape)
         && bias.len() <= 1
         && bias.iter().all(|bias| q.with(3, &k[2]).equals(&bias.shape))
+}
+
+fn recurrence_fits(cell: Cell, directions: usize, operands: &[&TensorType], result: &TensorType) -> bool {
+    let ([sums, weights, initial, lengths, extra @ ..], [rows, d, b, h]) = (operands, result.shape.as_slice()) else {
+        return false;
+    };
+    let is = |x: &TensorType, dtype: DType, shape: &[&Dim]| {
+        x.dtype == dtype && x.shape.equals(&shape.iter().map(|&size| size.clone()).collect::<Vec<_>>())
+    };
+    let (dtype, steps, width) = (result.dtype, rows - cell.states(), h * cell.gates());
+    dtype.is_float()
+        && d.equals(directions)
+        && !steps.less_than(1)
+        && is(sums, dtype, &[&steps, b, d, &width])
+        && is(weights, dtype, &[d, &width, h])
+        && is(initial, dtype, &[&cell.states().into(), d, b, h])
+        && is(lengths, DType::I64, &[b])
+        && extra.len() <= cell.extras().min(1)
+        && extra.iter().all(|extra| is(extra, dtype, &[d, &(h * cell.extras())]))
 }

@@ -8,6 +8,7 @@ mod map;
 mod math;
 mod output;
 mod product;
+mod recurrent;
 mod window;
 
 use std::cell::RefCell;
@@ -19,12 +20,18 @@ pub use lanes::{LaneWork, Lanes};
 pub use map::Map;
 pub use output::Output;
 pub use product::{Left, Product};
+pub use recurrent::Recurrent;
 pub use window::{Geometry, Slide, Taps};
 
 use crate::memory::{Buffer, Memory};
 
 pub trait Kernel: Send + Sync {
     fn reads(&self) -> Vec<Buffer>;
+
+    /// Refuses data that `run` cannot take.
+    fn check(&self, _memory: &Memory) -> ketch_ir::Result<()> {
+        Ok(())
+    }
 
     fn run(&self, memory: &Memory, out: Output);
 }

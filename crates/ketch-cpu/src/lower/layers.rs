@@ -1,9 +1,11 @@
 //! The primitives that have kernels of their own.
 
-use ketch_ir::{DType, Op, Pool, Reduce, Result, Tensor, TensorType, Value, Window};
+use ketch_ir::{Activation, Cell, DType, Op, Pool, Reduce, Result, Tensor, TensorType, Value, Window};
 
 use super::Lowering;
-use crate::kernels::{Attention, Geometry, Kernel, LaneWork, Lanes, Left, Output, Pack, Panels, Product, Slide, Taps};
+use crate::kernels::{
+    Attention, Geometry, Kernel, LaneWork, Lanes, Left, Output, Pack, Panels, Product, Recurrent, Slide, Taps,
+};
 use crate::memory::{Buffer, Floats, Memory};
 use crate::reference::evaluate;
 use crate::view::{View, row_major};
@@ -25,6 +27,9 @@ impl Lowering<'_> {
                 self.slide(value, x, geometry, if *pool == Pool::Max { Taps::Max } else { Taps::Sum })
             }
             Op::Attention { scale } => self.attention(value, f32::from_bits(*scale))?,
+            Op::Recurrent { cell, backward, activations, clip } => {
+                self.recurrent(value, (*cell, backward.clone()), activations.clone(), f32::from_bits(*clip))?
+            }
             &Op::Softmax { axis, log } => self.lanes(value, &[axis], LaneWork::Softmax { log }),
             Op::Normalize { axes, center, epsilon } => {
                 self.lanes(value, axes, LaneWork::Normalize { center: *center, epsilon: f32::from_bits(*epsilon) })
@@ -131,6 +136,24 @@ impl Lowering<'_> {
         let kernel = Attention { queries, keys, values, bias, scale, key_heads: k[1], length: k[2], width: v[3] };
         // Heads lie side by side, as the projection that follows wants them.
         Ok(self.push_matrix(kernel, value, vec![0, 2, 1, 3], q[1] * v[3]))
+    }
+
+    fn recurrent(
+        &mut self,
+        value: Value,
+        (cell, backward): (Cell, Vec<bool>),
+        activations: Vec<Activation>,
+        clip: f32,
+    ) -> Result<View> {
+        let (inputs, shape) = (&self.graph[value].inputs, self.shape(value));
+        let stack = [shape[1] * cell.gates(), shape[3], shape[3]];
+        let weights = self.panels(inputs[1], &stack, &[0, 2, 1], &stack)?;
+        let mut dense =
+            |x: Value| self.arranged(x, &row_major(self.shape(x).len()), &self.shape(x), View::is_contiguous);
+        let (sums, initial, extra) = (dense(inputs[0]), dense(inputs[2]), inputs.get(4).copied().map(dense));
+        let lengths = self.view(inputs[3]);
+        let kernel = Recurrent { cell, backward, activations, clip, sums, weights, initial, lengths, extra };
+        Ok(self.push_matrix(kernel, value, row_major(4), shape[1..].iter().product()))
     }
 
     fn lanes(&mut self, value: Value, axes: &[usize], work: LaneWork) -> View {

@@ -4,7 +4,7 @@ mod layers;
 
 use std::collections::HashMap;
 
-use ketch_ir::{DType, Graph, Op, PadMode, Result, Tensor, Value};
+use ketch_ir::{DType, Graph, Op, Origin, PadMode, Result, Tensor, Value};
 
 use crate::fuse::{Groups, Readers, is_single};
 use crate::kernels::{Formula, Kernel, Load, Map};
@@ -21,6 +21,8 @@ struct Lowering<'a> {
     dtypes: Vec<DType>,
     /// What the last step wrote, if it can still take an epilogue.
     open: Option<Matrix>,
+    /// Of the node being lowered.
+    origin: Origin,
 }
 
 /// A value that a kernel writes as a dense matrix.
@@ -32,8 +34,15 @@ struct Matrix {
 
 pub fn lower(graph: &Graph) -> Result<Plan> {
     let groups = &Groups::find(graph);
-    let mut l =
-        Lowering { graph, groups, plan: Plan::default(), views: HashMap::new(), dtypes: Vec::new(), open: None };
+    let mut l = Lowering {
+        graph,
+        groups,
+        plan: Plan::default(),
+        views: HashMap::new(),
+        dtypes: Vec::new(),
+        open: None,
+        origin: Origin::default(),
+    };
     for (name, value) in graph.inputs() {
         l.plan.inputs.push((name.clone(), graph[*value].ty.clone()));
         let view = l.tensor(*value, None);
@@ -53,6 +62,7 @@ pub fn lower(graph: &Graph) -> Result<Plan> {
 impl Lowering<'_> {
     fn node(&mut self, value: Value) -> Result<View> {
         let (node, shape) = (&self.graph[value], self.shape(value));
+        self.origin = node.origin.clone();
         if let Op::Constant(tensor) = &node.op {
             return Ok(self.tensor(value, Some(tensor.clone())));
         }
@@ -119,8 +129,8 @@ impl Lowering<'_> {
     }
 
     fn push(&mut self, kernel: impl Kernel + 'static, writes: &View) {
-        let reads = kernel.reads();
-        self.plan.steps.push(Step { work: Work::Kernel(Box::new(kernel), None), reads, writes: writes.buffer });
+        let (reads, origin) = (kernel.reads(), self.origin.clone());
+        self.plan.steps.push(Step { work: Work::Kernel(Box::new(kernel), None), reads, writes: writes.buffer, origin });
         self.open = None;
     }
 
@@ -198,7 +208,8 @@ impl Lowering<'_> {
         let node = &self.graph[value];
         let operands: Vec<_> = node.inputs.iter().map(|&input| self.exported(input)).collect();
         let (reads, view) = (operands.iter().map(|(view, _)| view.buffer).collect(), self.tensor(value, None));
-        self.plan.steps.push(Step { work: Work::Reference(node.clone(), operands), reads, writes: view.buffer });
+        let work = Work::Reference(node.clone(), operands);
+        self.plan.steps.push(Step { work, reads, writes: view.buffer, origin: node.origin.clone() });
         self.open = None;
         view
     }

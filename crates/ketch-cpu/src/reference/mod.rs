@@ -9,9 +9,11 @@ mod layout;
 mod movement;
 mod number;
 mod product;
+pub(crate) mod recurrent;
 mod reduce;
+mod suppress;
 
-use ketch_ir::{Error, Graph, Node, Op, Result, Tensor, TensorType};
+use ketch_ir::{Error, Graph, Node, Op, Origin, Result, Tensor, TensorType};
 
 use number::Number;
 
@@ -50,7 +52,7 @@ pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 /// Computes a node as part of a run, so also a user's operator. An error names the model's node.
 pub(crate) fn run_node(node: &Node, inputs: &[&Tensor]) -> Result<Tensor> {
     let Op::Custom(custom) = &node.op else {
-        return evaluate(&node.op, inputs, &node.ty).map_err(|error| blame(node, error));
+        return evaluate(&node.op, inputs, &node.ty).map_err(|error| blame(&node.origin, error));
     };
     let outputs = custom.call(&node.origin, &inputs.iter().copied().cloned().collect::<Vec<_>>())?;
     let mut all = Tensor::zeros(node.ty.dtype, &node.ty.shape.hints())?;
@@ -90,6 +92,10 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], ty: &TensorType) -> Result<Tensor> 
         Op::Pad { before, mode } => movement::pad(inputs, before, *mode, out),
         Op::Concat(axis) => movement::concat(inputs, *axis, out),
         Op::Gather(sources) => movement::gather(sources, inputs[0], &inputs[1..], out)?,
+        Op::Recurrent { cell, backward, activations, clip } => {
+            recurrent::recurrent((*cell, backward), activations, f32::from_bits(*clip), inputs, out)?
+        }
+        Op::Suppress => suppress::suppress(inputs, out)?,
         _ if inputs[0].dtype().is_float() => compute::<f64>(op, inputs, out)?,
         _ => compute::<i128>(op, inputs, out)?,
     }
@@ -137,11 +143,11 @@ pub(crate) fn check_inputs<'a>(
 }
 
 /// Names the model's node at which an error arose.
-fn blame(node: &Node, error: Error) -> Error {
+pub(crate) fn blame(origin: &Origin, error: Error) -> Error {
     match error {
-        _ if node.origin.0.is_empty() => error,
+        _ if origin.0.is_empty() => error,
         Error::Custom(_) => error,
-        Error::Invalid(message) => Error::Invalid(format!("{}: {message}", node.origin)),
-        Error::TooLarge(message) => Error::TooLarge(format!("{}: {message}", node.origin)),
+        Error::Invalid(message) => Error::Invalid(format!("{origin}: {message}")),
+        Error::TooLarge(message) => Error::TooLarge(format!("{origin}: {message}")),
     }
 }

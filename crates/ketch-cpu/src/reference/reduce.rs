@@ -53,7 +53,7 @@ pub(super) fn scan<N: Number>(reduce: Reduce, axis: usize, x: &Tensor, out: &mut
 }
 
 /// The usual order, with NaN largest.
-fn order<N: Number>(a: N, b: N) -> Ordering {
+pub(super) fn order<N: Number>(a: N, b: N) -> Ordering {
     a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
 }
 

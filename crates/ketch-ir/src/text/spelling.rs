@@ -1,7 +1,10 @@
 //! How primitives and their attributes are spelled. Each table serves both writing and reading.
 
 use super::cursor::Cursor;
-use crate::{Binary, Combine, Compare, Dim, Error, Op, PadMode, Pool, Reduce, Result, Source, Unary, Window};
+use crate::{
+    Activation, Binary, Cell, Combine, Compare, Curve, Dim, Error, Op, PadMode, Pool, Reduce, Result, Source, Unary,
+    Window,
+};
 
 trait Attribute: Sized {
     fn write(&self) -> String;
@@ -51,6 +54,12 @@ names! {
     Reduce { Sum "sum", Mean "mean", Product "product", Max "max", Min "min" }
     Pool { Sum "sum", Max "max" }
     PadMode { Constant "constant", Edge "edge", Reflect "reflect", Wrap "wrap" }
+    Cell { Plain "plain", Gru "gru", GruResetLast "gru_reset_last", Lstm "lstm", LstmCoupled "lstm_coupled" }
+    Curve {
+        Sigmoid "sigmoid", Tanh "tanh", Relu "relu", Affine "affine", LeakyRelu "leaky_relu",
+        ThresholdedRelu "thresholded_relu", ScaledTanh "scaled_tanh", HardSigmoid "hard_sigmoid", Elu "elu",
+        Softsign "softsign", Softplus "softplus"
+    }
 }
 
 macro_rules! attributes {
@@ -80,6 +89,20 @@ attributes! {
         Self::Replace => "replace".to_owned(),
         Self::With(binary) => binary.write(),
     }, |cursor| if cursor.eat("replace") { Ok(Self::Replace) } else { Binary::read(cursor).map(Self::With) };
+    Activation: |Self(curve, parameters)| match parameters {
+        [0, 0] => curve.write(),
+        [a, b] => format!("{}({},{})", curve.write(), a.write(), b.write()),
+    }, |cursor| {
+        let curve = Curve::read(cursor)?;
+        if !cursor.eat("(") {
+            return Ok(Self(curve, [0, 0]));
+        }
+        let a = u32::read(cursor)?;
+        cursor.expect(",")?;
+        let b = u32::read(cursor)?;
+        cursor.expect(")")?;
+        Ok(Self(curve, [a, b]))
+    };
     Source: |source| match source {
         Self::Axis(axis) => format!("axis{axis}"),
         Self::Index(operand) => format!("index{operand}"),
@@ -167,5 +190,7 @@ primitives! {
         size strides dilations before groups;
     "pool" [Op::Pool(kind, Window { size, strides, dilations, before })] kind size strides dilations before;
     "attention" [Op::Attention { scale }] scale;
+    "recurrent" [Op::Recurrent { cell, backward, activations, clip }] cell backward activations clip;
+    "suppress" [Op::Suppress];
     "part" [Op::Part { output, offset }] output offset;
 }
