@@ -3,25 +3,38 @@
 use std::fmt;
 
 macro_rules! dtypes {
-    ($($(#[$doc:meta])* $variant:ident $name:literal $bytes:literal,)+) => {
+    (
+        $($(#[$doc:meta])* $variant:ident $name:literal $bytes:literal,)+;
+        $($(#[$narrow_doc:meta])* $narrow:ident $narrow_name:literal,)+
+    ) => {
         /// The type of a tensor's elements.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub enum DType {
             $($(#[$doc])* $variant,)+
+            $($(#[$narrow_doc])* $narrow,)+
         }
 
         impl DType {
-            /// Every element type.
+            /// Every element type that primitives compute with.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            /// The types that are only stored, as a code in the low bits of a byte. Primitives can move their
+            /// elements, and `Bitcast` gives the codes. They count as neither floats nor integers.
+            pub const NARROW: &[Self] = &[$(Self::$narrow),+];
 
             /// Bytes that one element takes.
             pub fn bytes(self) -> usize {
-                match self { $(Self::$variant => $bytes,)+ }
+                match self { $(Self::$variant => $bytes,)+ $(Self::$narrow)|+ => 1 }
             }
 
             /// The short name used in text.
             pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)+ }
+                match self { $(Self::$variant => $name,)+ $(Self::$narrow => $narrow_name,)+ }
+            }
+
+            /// Whether this is one of [`DType::NARROW`].
+            pub fn is_narrow(self) -> bool {
+                matches!(self, $(Self::$narrow)|+)
             }
         }
     };
@@ -54,9 +67,46 @@ dtypes! {
     F32 "f32" 4,
     /// IEEE double precision.
     F64 "f64" 8,
+    ;
+    /// Signed, 2 bits.
+    I2 "i2",
+    /// Signed, 4 bits.
+    I4 "i4",
+    /// Unsigned, 2 bits.
+    U2 "u2",
+    /// Unsigned, 4 bits.
+    U4 "u4",
+    /// A 4-bit float, up to 6.
+    F4E2M1 "f4e2m1",
+    /// A 6-bit float, up to 7.5.
+    F6E2M3 "f6e2m3",
+    /// A 6-bit float, up to 28.
+    F6E3M2 "f6e3m2",
+    /// An 8-bit float, up to 448, with no infinity.
+    F8E4M3Fn "f8e4m3fn",
+    /// An 8-bit float, up to 240, with no infinity and no negative zero.
+    F8E4M3Fnuz "f8e4m3fnuz",
+    /// The upper half of a float16.
+    F8E5M2 "f8e5m2",
+    /// An 8-bit float, up to 57,344, with no infinity and no negative zero.
+    F8E5M2Fnuz "f8e5m2fnuz",
+    /// A power of two, in 8 bits.
+    F8E8M0 "f8e8m0",
+    /// A byte of weights that holds several codes. Like all large narrow constants, it is unpacked only as it is used.
+    Packed "packed",
 }
 
 impl DType {
+    /// The type with this short name.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().chain(Self::NARROW).copied().find(|dtype| dtype.name() == name)
+    }
+
+    /// The type of an element in memory: a byte for a narrow type.
+    pub fn storage(self) -> Self {
+        if self.is_narrow() { Self::U8 } else { self }
+    }
+
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
@@ -64,7 +114,7 @@ impl DType {
 
     /// Whether this is a signed or unsigned integer type.
     pub fn is_integer(self) -> bool {
-        !self.is_float() && self != Self::Bool
+        !self.is_float() && self != Self::Bool && !self.is_narrow()
     }
 
     /// Whether values can be negative.

@@ -53,7 +53,8 @@ elements! {
     f64, F64, f64::from, f64::from;
 }
 
-/// Evaluates `$body` with `$T` naming the [`Element`] of a [`DType`]. The caller must depend on `half`.
+/// Evaluates `$body` with `$T` naming the [`Element`] of a [`DType`], which is `u8` for a narrow one. The caller must
+/// depend on `half`.
 #[macro_export]
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
@@ -66,6 +67,10 @@ macro_rules! with_element {
                 type $T = $rust;
                 $body
             })+
+            _ => {
+                type $T = u8;
+                $body
+            }
         }
     };
 }
@@ -88,13 +93,15 @@ impl Tensor {
         Ok(Self { dtype, shape: shape.to_vec(), words: Arc::new(words) })
     }
 
-    /// Copies little-endian bytes. For booleans, any byte but zero is true.
+    /// Copies little-endian bytes. For booleans, any byte but zero is true; bits above a narrow code are dropped.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
         ensure!(byte_count(dtype, shape) == Some(bytes.len()), "{} bytes do not make a {dtype}{shape:?}", bytes.len());
         let mut tensor = Self::zeros(dtype, shape)?;
         tensor.bytes_mut().copy_from_slice(bytes);
         if dtype == DType::Bool {
             tensor.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        } else if dtype.bits() < 8 {
+            tensor.bytes_mut().iter_mut().for_each(|byte| *byte &= dtype.code_mask());
         }
         Ok(tensor)
     }
@@ -113,6 +120,9 @@ impl Tensor {
 
     /// The scalar of type `dtype` that is nearest to `value`.
     pub fn scalar_of(dtype: DType, value: f64) -> Self {
+        if dtype.is_narrow() {
+            return Self { dtype, ..Self::scalar(dtype.encode(value)) };
+        }
         with_element!(dtype, T => Self::scalar(<T as Element>::from_f64(value)))
     }
 
@@ -157,7 +167,7 @@ impl Tensor {
         &mut bytemuck::cast_slice_mut(Arc::make_mut(&mut self.words).as_mut_slice())[..bytes]
     }
 
-    /// The elements, if they have type `T`.
+    /// The elements, if they have type `T`. Those of a narrow type are their codes, as `u8`.
     pub fn elements<T: Element>(&self) -> Result<&[T]> {
         self.expect_dtype(T::DTYPE)?;
         bytemuck::checked::try_cast_slice(self.bytes()).map_err(|error| Error::Invalid(error.to_string()))
@@ -171,6 +181,9 @@ impl Tensor {
 
     /// Every element as the nearest float64.
     pub fn to_f64(&self) -> Result<Vec<f64>> {
+        if self.dtype.is_narrow() {
+            return Ok(self.bytes().iter().map(|&code| self.dtype.decode(code)).collect());
+        }
         with_element!(self.dtype, T => Ok(self.elements::<T>()?.iter().map(|&v| Element::to_f64(v)).collect()))
     }
 
@@ -182,7 +195,7 @@ impl Tensor {
     }
 
     fn expect_dtype(&self, wanted: DType) -> Result<()> {
-        ensure!(self.dtype == wanted, "the tensor holds {}, not {wanted}", self.dtype);
+        ensure!(self.dtype.storage() == wanted, "the tensor holds {}, not {wanted}", self.dtype);
         Ok(())
     }
 }

@@ -34,6 +34,9 @@ pub(crate) fn check_node(graph: &Graph, position: usize, node: &Node) -> Result<
         return Err(Error::TooLarge(format!("a tensor of {result} is too large to address")));
     }
     let operands: Vec<_> = node.inputs.iter().map(|&input| &graph[input].ty).collect();
+    if let Some(narrow) = operands.iter().chain([&result]).find(|ty| ty.dtype.is_narrow()) {
+        ensure!(only_moves(&node.op), "elements of {} can only be moved, cast and dequantised", narrow.dtype);
+    }
     let is_valid = match (&node.op, node.inputs.as_slice()) {
         (&Op::Part { output, offset }, &[all]) => match &graph[all].op {
             Op::Custom(custom) => custom.outputs.get(output) == Some(result) && custom.offset(output) == offset,
@@ -46,6 +49,11 @@ pub(crate) fn check_node(graph: &Graph, position: usize, node: &Node) -> Result<
     }
     let operands: Vec<_> = operands.iter().map(ToString::to_string).collect();
     Err(Error::Invalid(format!("{:?} cannot take ({}) and give {result}", node.op, operands.join(", "))))
+}
+
+fn only_moves(op: &Op) -> bool {
+    let is_port = matches!(op, Op::Input(_) | Op::Constant(_) | Op::Custom(_) | Op::Part { .. });
+    is_port || op.is_view() || matches!(op, Op::Bitcast | Op::Select | Op::Pad { .. } | Op::Concat(_) | Op::Gather(_))
 }
 
 fn fits(op: &Op, operands: &[&TensorType], result: &TensorType) -> bool {

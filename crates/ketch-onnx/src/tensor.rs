@@ -10,7 +10,7 @@ use crate::file::ExternalFiles;
 use crate::proto::TensorProto;
 
 /// ONNX's element types, by their number in the file.
-const ELEMENT_TYPES: [std::result::Result<DType, &str>; 27] = [
+const ELEMENT_TYPES: [std::result::Result<DType, &str>; 29] = [
     Err("undefined"),
     Ok(DType::F32),
     Ok(DType::U8),
@@ -28,16 +28,18 @@ const ELEMENT_TYPES: [std::result::Result<DType, &str>; 27] = [
     Err("complex64"),
     Err("complex128"),
     Ok(DType::Bf16),
-    Err("float8e4m3fn"),
-    Err("float8e4m3fnuz"),
-    Err("float8e5m2"),
-    Err("float8e5m2fnuz"),
-    Err("uint4"),
-    Err("int4"),
-    Err("float4e2m1"),
-    Err("float8e8m0"),
-    Err("uint2"),
-    Err("int2"),
+    Ok(DType::F8E4M3Fn),
+    Ok(DType::F8E4M3Fnuz),
+    Ok(DType::F8E5M2),
+    Ok(DType::F8E5M2Fnuz),
+    Ok(DType::U4),
+    Ok(DType::I4),
+    Ok(DType::F4E2M1),
+    Ok(DType::F8E8M0),
+    Ok(DType::U2),
+    Ok(DType::I2),
+    Ok(DType::F6E2M3),
+    Ok(DType::F6E3M2),
 ];
 
 /// The element type with this number in the file.
@@ -67,9 +69,42 @@ pub(crate) fn tensor_proto(name: &str, tensor: &Tensor) -> TensorProto {
         name: name.to_owned(),
         dims: tensor.shape().iter().map(|&size| size as i64).collect(),
         data_type: element_number(tensor.dtype()),
-        raw_data: Bytes::copy_from_slice(tensor.bytes()),
+        raw_data: packed(tensor).into(),
         ..TensorProto::default()
     }
+}
+
+/// The bytes that hold this many elements in a file, where narrow codes follow each other, lowest bit first.
+fn packed_length(dtype: DType, count: usize) -> usize {
+    count.saturating_mul(dtype.bits()).div_ceil(8)
+}
+
+fn packed(tensor: &Tensor) -> Vec<u8> {
+    let bits = tensor.dtype().bits();
+    if bits >= 8 {
+        return tensor.bytes().to_vec();
+    }
+    let word = |codes: &[u8]| codes.iter().rfold(0u64, |word, &code| word << bits | u64::from(code));
+    let bytes = tensor.bytes().chunks(8).flat_map(|codes| word(codes).to_le_bytes().into_iter().take(bits));
+    bytes.take(packed_length(tensor.dtype(), tensor.len())).collect()
+}
+
+fn unpacked(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Tensor> {
+    let (bits, count) = (dtype.bits(), element_count(shape));
+    if bits >= 8 {
+        return Ok(Tensor::from_bytes(dtype, shape, bytes)?);
+    }
+    ensure!(bytes.len() == packed_length(dtype, count), "{} bytes do not make a {dtype}{shape:?}", bytes.len());
+    let mut tensor = Tensor::zeros(dtype, shape)?;
+    for (codes, bytes) in tensor.bytes_mut().chunks_mut(8).zip(bytes.chunks(bits)) {
+        let word = bytes.iter().rfold(0u64, |word, &byte| word << 8 | u64::from(byte));
+        codes.iter_mut().enumerate().for_each(|(i, code)| *code = (word >> (i * bits)) as u8 & dtype.code_mask());
+    }
+    Ok(tensor)
+}
+
+fn element_count(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |count, &size| count.saturating_mul(size))
 }
 
 pub(crate) fn read_tensor(proto: &TensorProto, files: &ExternalFiles) -> Result<Tensor> {
@@ -77,22 +112,23 @@ pub(crate) fn read_tensor(proto: &TensorProto, files: &ExternalFiles) -> Result<
     let dtype = element_type(proto.data_type.into())?;
     ensure!(proto.dims.iter().all(|&size| size >= 0), "the shape {:?} has a negative size", proto.dims);
     let shape: Vec<usize> = proto.dims.iter().map(|&size| size as usize).collect();
-    let tensor = |bytes: &[u8]| Ok(Tensor::from_bytes(dtype, &shape, bytes)?);
-    // Narrow elements are stored one in each wide field, as its low bytes.
-    let narrowed = |fields: &[u8], width: usize| {
-        tensor(&fields.chunks(width).flat_map(|field| &field[..dtype.bytes()]).copied().collect::<Vec<_>>())
+    let tensor = |bytes: &[u8]| unpacked(dtype, &shape, bytes);
+    // A wide field holds one small element, or one byte of packed ones, as its low bytes.
+    let low_bytes = |fields: &[u8], width: usize| -> Vec<u8> {
+        fields.chunks(width).flat_map(|field| &field[..dtype.bytes()]).copied().collect()
     };
+    let small = || low_bytes(bytemuck::cast_slice(&proto.int32_data), 4);
     match dtype {
         _ if proto.data_location == EXTERNAL => {
-            let needed = shape.iter().fold(dtype.bytes(), |bytes, &size| bytes.saturating_mul(size));
-            tensor(&external_bytes(proto, needed, files)?)
+            tensor(&external_bytes(proto, packed_length(dtype, element_count(&shape)), files)?)
         }
         _ if !proto.raw_data.is_empty() => tensor(&proto.raw_data),
         DType::F32 => tensor(bytemuck::cast_slice(&proto.float_data)),
         DType::F64 => tensor(bytemuck::cast_slice(&proto.double_data)),
         DType::I64 => tensor(bytemuck::cast_slice(&proto.int64_data)),
-        DType::U32 | DType::U64 => narrowed(bytemuck::cast_slice(&proto.uint64_data), 8),
-        _ => narrowed(bytemuck::cast_slice(&proto.int32_data), 4),
+        DType::U32 | DType::U64 => tensor(&low_bytes(bytemuck::cast_slice(&proto.uint64_data), 8)),
+        DType::F6E2M3 | DType::F6E3M2 => Ok(Tensor::from_bytes(dtype, &shape, &small())?),
+        _ => tensor(&small()),
     }
 }
 

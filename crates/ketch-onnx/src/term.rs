@@ -5,6 +5,7 @@ use ketch_ir::{Binary, Compare, DType, Dim, Op, PadMode, Reduce, Shape, Source, 
 use crate::Result;
 use crate::builder::Builder;
 use crate::error::{ensure, invalid};
+use crate::ops::narrow::{self, Narrowing};
 
 /// A value of the graph. Its methods add nodes, and broadcast as NumPy does.
 #[derive(Clone, Copy)]
@@ -104,7 +105,8 @@ impl<'a> Term<'a> {
         self.builder.build(|graph| graph.binary(binary, self.value, other.value))
     }
 
-    arithmetic! { add Add, sub Sub, mul Mul, div Div, modulo Mod, pow Pow, max Max, min Min, and And, or Or, }
+    arithmetic! { add Add, sub Sub, mul Mul, div Div, modulo Mod, pow Pow, max Max, min Min, }
+    arithmetic! { and And, or Or, xor Xor, shift_left ShiftLeft, shift_right ShiftRight, }
 
     pub(crate) fn add_optional(self, other: Option<Term<'a>>) -> Result<Self> {
         other.map_or(Ok(self), |other| self.add(other))
@@ -139,12 +141,27 @@ impl<'a> Term<'a> {
     }
 
     pub(crate) fn cast(self, dtype: DType) -> Result<Self> {
-        self.builder.build(|graph| graph.cast(self.value, dtype))
+        self.cast_with(dtype, Narrowing::default())
+    }
+
+    pub(crate) fn cast_with(self, dtype: DType, narrowing: Narrowing) -> Result<Self> {
+        match () {
+            () if self.dtype() == dtype => Ok(self),
+            () if self.dtype().is_narrow() => narrow::decode(self)?.cast_with(dtype, narrowing),
+            () if dtype.is_narrow() => narrow::encode(self, dtype, narrowing),
+            () => self.builder.build(|graph| graph.cast(self.value, dtype)),
+        }
+    }
+
+    /// Reads each element's bits as another type of the same width.
+    pub(crate) fn bitcast(self, dtype: DType) -> Result<Self> {
+        if self.dtype() == dtype { Ok(self) } else { self.builder.push(Op::Bitcast, &[self], dtype, self.shape()) }
     }
 
     /// The type in which a formula's steps and constants keep enough precision.
     pub(crate) fn widened(self) -> Result<Self> {
-        if matches!(self.dtype(), DType::F16 | DType::Bf16) { self.cast(DType::F32) } else { Ok(self) }
+        let is_short = matches!(self.dtype(), DType::F16 | DType::Bf16) || self.dtype().is_narrow();
+        if is_short { self.cast(DType::F32) } else { Ok(self) }
     }
 }
 

@@ -88,7 +88,7 @@ pub fn tensor(text: &str) -> Tensor {
 
 fn split_type(text: &str) -> (DType, impl Iterator<Item = &str>) {
     let (name, sizes) = text.trim_end_matches(']').split_once('[').expect("a shape");
-    (*DType::ALL.iter().find(|dtype| dtype.name() == name).expect("an element type"), sizes.split_terminator(','))
+    (DType::named(name).expect("an element type"), sizes.split_terminator(','))
 }
 
 fn declare(name: &str, ty: &str) -> ValueInfoProto {

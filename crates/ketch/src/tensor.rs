@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ketch_ir::{Op, TensorType};
+use ketch_ir::{Encoding, Op, TensorType};
 
 use crate::Result;
 use crate::error::{Lift, bad_input};
@@ -15,8 +15,11 @@ mod sealed {
 pub trait Element: sealed::Sealed + Copy {}
 
 macro_rules! dtypes {
-    ($($(#[$doc:meta])* $variant:ident $rust:ty,)+) => {
+    ($($(#[$doc:meta])* $variant:ident $($rust:ty)?,)+) => {
         /// The type of a tensor's elements. It prints as Rust names it.
+        ///
+        /// The narrow types, from `I2` on, have no Rust type. Each element is a code in the low bits of one byte, and
+        /// [`Tensor::cast`] converts to and from them.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
@@ -25,7 +28,7 @@ macro_rules! dtypes {
 
         impl DType {
             pub(crate) fn from_ir(dtype: ketch_ir::DType) -> Self {
-                match dtype { $(ketch_ir::DType::$variant => Self::$variant,)+ }
+                match dtype { $(ketch_ir::DType::$variant => Self::$variant,)+ ketch_ir::DType::Packed => Self::U8 }
             }
 
             pub(crate) fn to_ir(self) -> ketch_ir::DType {
@@ -33,8 +36,8 @@ macro_rules! dtypes {
             }
         }
 
-        $(impl sealed::Sealed for $rust {})+
-        $(impl Element for $rust {})+
+        $($(impl sealed::Sealed for $rust {})?)+
+        $($(impl Element for $rust {})?)+
     };
 }
 
@@ -65,12 +68,36 @@ dtypes! {
     F32 f32,
     /// IEEE double precision.
     F64 f64,
+    /// Signed, 2 bits.
+    I2,
+    /// Signed, 4 bits.
+    I4,
+    /// Unsigned, 2 bits.
+    U2,
+    /// Unsigned, 4 bits.
+    U4,
+    /// A 4-bit float, up to 6.
+    F4E2M1,
+    /// A 6-bit float, up to 7.5.
+    F6E2M3,
+    /// A 6-bit float, up to 28.
+    F6E3M2,
+    /// An 8-bit float, up to 448, with no infinity.
+    F8E4M3Fn,
+    /// An 8-bit float, up to 240, with no infinity and no negative zero.
+    F8E4M3Fnuz,
+    /// The upper half of a float16.
+    F8E5M2,
+    /// An 8-bit float, up to 57,344, with no infinity and no negative zero.
+    F8E5M2Fnuz,
+    /// A power of two, in 8 bits.
+    F8E8M0,
 }
 
 impl DType {
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
-        self.to_ir().is_float()
+        self.to_ir().is_float() || matches!(self.to_ir().encoding(), Some(Encoding::Float(_) | Encoding::Power))
     }
 }
 

@@ -19,8 +19,15 @@ fn pairwise<N: Number, R: Number>(a: &Tensor, b: &Tensor, out: &mut Tensor, f: i
     })
 }
 
+/// Takes narrow types too, which no graph casts but a caller's tensor may have.
 pub(super) fn cast(x: &Tensor, out: &mut Tensor) -> Result<()> {
-    if x.dtype().is_float() {
+    let to = out.dtype();
+    if to.is_narrow() {
+        out.bytes_mut().iter_mut().zip(x.to_f64()?).for_each(|(code, value)| *code = to.encode(value));
+        Ok(())
+    } else if x.dtype().is_narrow() {
+        f64::write(&x.to_f64()?, out)
+    } else if x.dtype().is_float() {
         by_blocks(out, |range| f64::read_range(x, range))
     } else {
         by_blocks(out, |range| i128::read_range(x, range))

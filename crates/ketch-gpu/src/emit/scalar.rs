@@ -8,7 +8,7 @@ pub fn stored_type(dtype: DType) -> &'static str {
         DType::Bool => "u8",
         DType::F32 => "float",
         DType::F64 => "double",
-        _ => dtype.name(),
+        _ => dtype.storage().name(),
     }
 }
 

@@ -63,8 +63,8 @@ impl Parser {
         cursor.expect("=")?;
         let definition = self.definition(cursor)?;
         cursor.expect(":")?;
-        let dtype = cursor.word("an element type", |name| DType::ALL.iter().find(|dtype| dtype.name() == name))?;
-        let ty = TensorType::new(*dtype, Shape(cursor.list(Cursor::dim)?));
+        let dtype = cursor.word("an element type", DType::named)?;
+        let ty = TensorType::new(dtype, Shape(cursor.list(Cursor::dim)?));
         self.graph.set_origin(if cursor.eat("from") { Origin(cursor.string()?.into()) } else { Origin::default() });
         let value = match definition {
             Definition::Input(name) => self.graph.add_input(&name, ty)?,
@@ -96,6 +96,6 @@ fn tensor(elements: &[String], ty: &TensorType) -> Result<Tensor> {
     let invalid = |text: &String| Error::Invalid(format!("`{text}` is not a value of type {}", ty.dtype));
     with_element!(ty.dtype, T => {
         let parsed = elements.iter().map(|text| text.parse::<T>().map_err(|_| invalid(text)));
-        Tensor::new(&ty.shape.hints(), &parsed.collect::<Result<Vec<_>>>()?)
+        Tensor::from_bytes(ty.dtype, &ty.shape.hints(), bytemuck::cast_slice(&parsed.collect::<Result<Vec<_>>>()?))
     })
 }

@@ -144,5 +144,8 @@ fn tensor_scatter<'a>(c: &Call<'a>) -> Result<Term<'a>> {
         positions = positions.modulo(c.builder.size(&cache.dim(axis)?, DType::I64)?)?;
     }
     let op = Op::Scatter(indexed_along(axis, rank), Combine::Replace);
-    c.builder.push(op, &[cache, update, positions], cache.dtype(), cache.shape())
+    let stored = cache.dtype().storage();
+    ensure!(update.dtype() == cache.dtype(), "the cache holds {}, not {}", cache.dtype(), update.dtype());
+    let operands = [cache.bitcast(stored)?, update.bitcast(stored)?, positions];
+    c.builder.push(op, &operands, stored, cache.shape())?.bitcast(cache.dtype())
 }

@@ -1,10 +1,12 @@
 //! Arithmetic, logic, comparisons and conversions.
 
-use ketch_ir::{Binary, Compare, DType, Op, Unary};
+use ketch_ir::{Binary, Compare, DType, Unary};
 
 use super::Rule::{self, One};
+use super::narrow::Narrowing;
 use crate::Result;
 use crate::call::Call;
+use crate::error::ensure;
 use crate::tensor::element_type;
 use crate::term::Term;
 
@@ -24,8 +26,8 @@ pub(super) const RULES: &[(&str, Rule)] = &[
     ("BitwiseNot", One(|c| unary(c, Unary::Not))),
     ("BitwiseOr", One(|c| binary(c, Binary::Or))),
     ("BitwiseXor", One(|c| binary(c, Binary::Xor))),
-    ("Cast", One(|c| c.input(0)?.cast(c.required("to", Call::dtype)?))),
-    ("CastLike", One(|c| c.input(0)?.cast(c.input(1)?.dtype()))),
+    ("Cast", One(|c| c.input(0)?.cast_with(c.required("to", Call::dtype)?, Narrowing::read(c)?))),
+    ("CastLike", One(|c| c.input(0)?.cast_with(c.input(1)?.dtype(), Narrowing::read(c)?))),
     ("Ceil", One(|c| rounding(c, Unary::Ceil))),
     ("Clip", One(clip)),
     ("Cos", One(|c| unary(c, Unary::Cos))),
@@ -40,7 +42,7 @@ pub(super) const RULES: &[(&str, Rule)] = &[
     ("GreaterOrEqual", One(|c| c.input(1)?.compare(Compare::LessOrEqual, c.input(0)?.into()))),
     ("Identity", One(|c| c.input(0))),
     ("IsInf", One(is_inf)),
-    ("IsNaN", One(|c| c.input(0)?.equal(c.input(0)?)?.unary(Unary::Not))),
+    ("IsNaN", One(|c| is_nan(c.input(0)?.widened()?))),
     ("Less", One(|c| c.input(0)?.less(c.input(1)?))),
     ("LessOrEqual", One(|c| c.input(0)?.compare(Compare::LessOrEqual, c.input(1)?.into()))),
     ("Log", One(|c| unary(c, Unary::Log))),
@@ -91,9 +93,10 @@ fn variadic<'a>(c: &Call<'a>, binary: Binary) -> Result<Term<'a>> {
 
 fn bit_cast<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     let (x, to) = (c.input(0)?, element_type(c.required("to", Call::int)?)?);
+    ensure!(x.dtype().bits() == to.bits(), "{} and {to} differ in width", x.dtype());
     // A boolean is the byte 0 or 1.
     let as_byte = |dtype| if dtype == DType::Bool { DType::U8 } else { dtype };
-    c.builder.push(Op::Bitcast, &[x.cast(as_byte(x.dtype()))?], as_byte(to), x.shape())?.cast(to)
+    x.cast(as_byte(x.dtype()))?.bitcast(as_byte(to))?.cast(to)
 }
 
 fn bit_shift<'a>(c: &Call<'a>) -> Result<Term<'a>> {
@@ -124,8 +127,12 @@ fn clip<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     Ok(x)
 }
 
+pub(super) fn is_nan(x: Term<'_>) -> Result<Term<'_>> {
+    x.equal(x)?.unary(Unary::Not)
+}
+
 fn is_inf<'a>(c: &Call<'a>) -> Result<Term<'a>> {
-    let x = c.input(0)?;
+    let x = c.input(0)?.widened()?;
     match (c.flag("detect_negative", true)?, c.flag("detect_positive", true)?) {
         (true, true) => x.unary(Unary::Abs)?.equal(f64::INFINITY),
         (true, false) => x.equal(f64::NEG_INFINITY),

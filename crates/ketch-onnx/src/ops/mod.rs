@@ -13,6 +13,7 @@ mod index;
 mod integer;
 mod loss;
 mod matrix;
+pub(crate) mod narrow;
 mod normalization;
 mod pool;
 mod quantize;

@@ -1,11 +1,12 @@
 //! Linear quantisation.
 
-use ketch_ir::{DType, Reduce, Unary};
+use ketch_ir::{DType, Encoding, Reduce, Unary};
 
 use super::Rule::{self, Many, One};
+use super::narrow::Narrowing;
 use crate::Result;
 use crate::call::Call;
-use crate::error::ensure;
+use crate::error::invalid;
 use crate::tensor::element_type;
 use crate::term::Term;
 
@@ -17,9 +18,13 @@ pub(super) const RULES: &[(&str, Rule)] = &[
 
 /// Floats that are whole numbers, as the nearest integers that a type has.
 pub(super) fn saturate(x: Term<'_>, dtype: DType) -> Result<Term<'_>> {
-    ensure!(dtype.is_integer(), "cannot quantise to {dtype}");
-    let count = 256f64.powi(dtype.bytes() as i32);
-    let lowest = if dtype.is_signed() { -count / 2.0 } else { 0.0 };
+    let signed = match dtype.encoding() {
+        Some(Encoding::Integer { signed }) => signed,
+        _ if dtype.is_integer() => dtype.is_signed(),
+        _ => return Err(invalid!("cannot quantise to {dtype}")),
+    };
+    let count = 2f64.powi(dtype.bits() as i32);
+    let lowest = if signed { -count / 2.0 } else { 0.0 };
     x.max(lowest)?.min(lowest + count - 1.0)?.cast(dtype)
 }
 
@@ -47,14 +52,25 @@ fn spread<'a>(c: &Call<'a>, x: Term<'a>, parameter: Term<'a>) -> Result<Term<'a>
 fn quantize_linear<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     let (x, scale) = (c.input(0)?, c.input(1)?);
     let zero = c.optional(2).unwrap_or(c.builder.scalar(optional_type(c, "output_dtype")?.unwrap_or(DType::U8), 0.0));
-    let dtype = optional_type(c, "precision")?.or(Some(scale.dtype()).filter(|dtype| dtype.is_float()));
-    let dtype = dtype.unwrap_or(DType::F64);
-    quantize(x.cast(dtype)?.div(spread(c, x, scale)?.cast(dtype)?)?, spread(c, x, zero)?)
+    let natural = match scale.dtype() {
+        dtype if dtype.is_float() => dtype,
+        DType::F8E8M0 => DType::F32,
+        _ => DType::F64,
+    };
+    let dtype = optional_type(c, "precision")?.unwrap_or(natural);
+    let (scaled, zero) = (x.cast(dtype)?.div(spread(c, x, scale.cast(dtype)?)?)?, spread(c, x, zero)?);
+    if !matches!(zero.dtype().encoding(), Some(Encoding::Float(_))) {
+        return quantize(scaled, zero);
+    }
+    // Subtracting the negated zero point keeps the sign of a zero.
+    let (scaled, offset) = (scaled.widened()?, zero.cast(scaled.widened()?.dtype())?);
+    scaled.sub(offset.like(0.0).sub(offset)?)?.cast_with(zero.dtype(), Narrowing::read(c)?)
 }
 
 fn dequantize_linear<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     let (x, scale) = (c.input(0)?, c.input(1)?);
-    let dtype = optional_type(c, "output_dtype")?.unwrap_or(scale.dtype());
+    let dtype =
+        optional_type(c, "output_dtype")?.unwrap_or(if scale.dtype().is_narrow() { DType::F32 } else { scale.dtype() });
     let real = |parameter| spread(c, x, parameter)?.cast(DType::F32);
     let centered = c.optional(2).map_or(x.cast(DType::F32), |zero| x.cast(DType::F32)?.sub(real(zero)?))?;
     centered.mul(real(scale)?)?.cast(dtype)

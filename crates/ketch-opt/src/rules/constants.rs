@@ -9,6 +9,9 @@ use crate::rewriter::{Rewriter, Rewritten};
 /// Folding may give this many elements, however few it starts from.
 const SMALL: usize = 1 << 20;
 
+/// Narrow weights of more bytes than this stay as they are stored, and are decoded by whatever reads them.
+const FEW_CODES: usize = 1 << 12;
+
 /// Below this many elements, a constant's repeated axes are not worth a broadcast.
 const LARGE: usize = 256;
 
@@ -53,7 +56,7 @@ impl Known {
     }
 }
 
-/// f(constants) = a constant, unless it is a broadcast or much larger than they are.
+/// f(constants) = a constant, unless it is a broadcast, is much larger than they are, or decodes narrow weights.
 pub fn fold(r: &mut Rewriter, node: &Node) -> Rewritten {
     require!(!matches!(node.op, Op::Constant(_) | Op::Custom(_)) && is_fixed(node));
     require!(let Some(count) = fixed_count(&node.ty.shape));
@@ -62,8 +65,9 @@ pub fn fold(r: &mut Rewriter, node: &Node) -> Rewritten {
     }
     require!(node.op != Op::Broadcast);
     require!(let Some(known) = node.inputs.iter().map(|&input| Known::find(r, input)).collect::<Option<Vec<_>>>());
+    require!(node.op != Op::Bitcast || !r.dtype(node.inputs[0]).is_narrow() || count <= FEW_CODES);
     let stored: usize = known.iter().map(|operand| operand.stored.len()).sum();
-    // Twice leaves room for unpacking 4-bit weights, and for padding.
+    // Twice leaves room for padding.
     let most = SMALL.max(2 * stored);
     require!(count <= most && known.iter().all(|operand| operand.peak() <= most));
     require!(r.may_grow(count.saturating_sub(2 * stored) * node.ty.dtype.bytes()));
