@@ -57,13 +57,13 @@ impl Command {
 #[derive(Args)]
 #[command(next_help_heading = "Compiling")]
 pub struct Compiling {
-    /// Where to run: auto, cuda, cpu, ref or sim
+    /// Where to run: auto, cuda, hip, cpu, ref or sim
     #[arg(long, default_value_t)]
     target: Target,
     /// Which GPU to use
     #[arg(long, value_name = "N")]
     device: Option<usize>,
-    /// The GPU architecture to simulate or to compile for, such as sm_80
+    /// The GPU architecture to simulate or to compile for, such as sm_80 or gfx1100
     #[arg(long)]
     arch: Option<String>,
     /// Use float16 inside; sums stay float32, and inputs and outputs keep their types

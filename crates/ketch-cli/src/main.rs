@@ -19,6 +19,7 @@ use arguments::Arguments;
 use report::Report;
 
 fn main() -> ExitCode {
+    ketch::isolate_compiler();
     let arguments = Arguments::parse();
     terminal::start_log();
     let report = arguments.command.execute(arguments.json).unwrap_or_else(|error| {

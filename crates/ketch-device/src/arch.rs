@@ -13,23 +13,63 @@ pub enum Arch {
         /// Whether instructions of this generation alone are allowed, as in sm_90a.
         specific: bool,
     },
+    /// An AMD GPU.
+    Amd {
+        /// The digits of its name, which are hexadecimal: 0x90a is gfx90a.
+        gfx: u32,
+    },
+}
+
+/// How an AMD GPU multiplies matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AmdMatrices {
+    /// With ordinary arithmetic on packed pairs.
+    Packed,
+    Mfma,
+    /// WMMA as gfx11 has it, with each operand held twice.
+    Wmma11,
+    Wmma12,
+}
+
+impl AmdMatrices {
+    /// `hip/fragments.h` has its twin.
+    pub fn of(gfx: u32) -> Self {
+        match gfx {
+            0x908 | 0x90a | 0x940..0x1000 => Self::Mfma,
+            0x1100..0x1200 => Self::Wmma11,
+            0x1200.. => Self::Wmma12,
+            _ => Self::Packed,
+        }
+    }
 }
 
 impl Arch {
+    /// Whether this is an NVIDIA GPU of at least a compute capability.
     fn at_least(self, wanted: u32) -> bool {
-        let Self::Nvidia { capability, .. } = self;
-        capability >= wanted
+        matches!(self, Self::Nvidia { capability, .. } if capability >= wanted)
     }
 
     /// What a real GPU of this architecture is compiled for.
     pub fn native(self) -> Self {
-        let Self::Nvidia { capability, .. } = self;
-        Self::Nvidia { capability, specific: capability == 90 }
+        match self {
+            Self::Nvidia { capability, .. } => Self::Nvidia { capability, specific: capability == 90 },
+            amd => amd,
+        }
+    }
+
+    /// Whether this is one of AMD's.
+    pub fn is_amd(self) -> bool {
+        matches!(self, Self::Amd { .. })
+    }
+
+    /// Whether its GPUs are all part of a processor, and share its memory.
+    pub fn is_integrated(self) -> bool {
+        matches!(self, Self::Amd { gfx: 0x902 | 0x909 | 0x90c | 0x1033 | 0x1035 | 0x1036 | 0x1103 | 0x1150..=0x1153 })
     }
 
     /// Threads that run in step.
     pub fn lanes(self) -> usize {
-        32
+        if matches!(self, Self::Amd { gfx: ..0x1000 }) { 64 } else { 32 }
     }
 
     /// Whether there is a float16 matrix instruction.
@@ -59,7 +99,7 @@ impl Arch {
 
     /// The most shared memory that one block can ask for.
     pub fn shared_bytes_per_block(self) -> usize {
-        let Self::Nvidia { capability, .. } = self;
+        let Self::Nvidia { capability, .. } = self else { return 64 << 10 };
         1024 * match capability {
             70 | 72 => 96,
             75 => 64,
@@ -72,36 +112,48 @@ impl Arch {
 
     /// The multiprocessor count of a typical card, for compiling with no GPU at hand.
     pub fn typical_multiprocessors(self) -> usize {
-        let Self::Nvidia { capability, .. } = self;
-        match capability {
-            80 => 108,
-            90..=103 => 132,
-            _ => 48,
+        match self {
+            Self::Nvidia { capability: 80, .. } => 108,
+            Self::Nvidia { capability: 90..=103, .. } => 132,
+            Self::Nvidia { .. } => 48,
+            Self::Amd { gfx: 0x908 | 0x90a } => 104,
+            Self::Amd { gfx: 0x940..0x1000 } => 304,
+            // From gfx10 on, HIP counts pairs of compute units.
+            Self::Amd { gfx: 0x1151 } => 20,
+            Self::Amd { .. } if self.is_integrated() => 6,
+            Self::Amd { .. } => 32,
         }
     }
 }
 
 impl fmt::Display for Arch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Nvidia { capability, specific } = self;
-        write!(f, "sm_{capability}{}", if *specific { "a" } else { "" })
+        match self {
+            Self::Nvidia { capability, specific } => write!(f, "sm_{capability}{}", if *specific { "a" } else { "" }),
+            Self::Amd { gfx } => write!(f, "gfx{gfx:x}"),
+        }
     }
 }
 
 /// A name that is no architecture's.
 #[derive(Debug, thiserror::Error)]
-#[error("unknown architecture {0:?}: expected a name such as sm_75, sm_80 or sm_90a")]
+#[error("unknown architecture {0:?}: expected a name such as sm_80, sm_90a, gfx90a or gfx1100")]
 pub struct UnknownArch(String);
 
 impl FromStr for Arch {
     type Err = UnknownArch;
 
     fn from_str(name: &str) -> Result<Self, UnknownArch> {
-        let plain = name.strip_suffix('a');
-        let digits = plain.unwrap_or(name).strip_prefix("sm_");
-        match digits.and_then(|digits| digits.parse().ok()) {
-            Some(capability @ 50..=199) => Ok(Self::Nvidia { capability, specific: plain.is_some() }),
-            _ => Err(UnknownArch(name.to_owned())),
-        }
+        let nvidia = || {
+            let plain = name.strip_suffix('a');
+            let capability = plain.unwrap_or(name).strip_prefix("sm_")?.parse().ok()?;
+            (50..200).contains(&capability).then_some(Self::Nvidia { capability, specific: plain.is_some() })
+        };
+        // Features may follow, as in gfx90a:xnack-. Code that names none runs with any.
+        let amd = || {
+            let gfx = u32::from_str_radix(name.split(':').next()?.strip_prefix("gfx")?, 16).ok()?;
+            matches!(gfx, 0x900..0xa00 | 0x1000..0x1300).then_some(Self::Amd { gfx })
+        };
+        nvidia().or_else(amd).ok_or_else(|| UnknownArch(name.to_owned()))
     }
 }

@@ -20,6 +20,8 @@ pub struct Facts {
     pub arch: Arch,
     /// How many multiprocessors it has.
     pub multiprocessors: usize,
+    /// Whether its memory is the host's own, so that kernels can use mapped memory in place of a copy.
+    pub integrated: bool,
     /// What compiles its kernels.
     pub toolchain: Toolchain,
 }

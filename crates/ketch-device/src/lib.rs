@@ -1,7 +1,7 @@
 //! Internal to Ketch: GPU memory, streams, modules and graphs, on hardware and simulated.
 //!
 //! A [`Toolchain`] turns kernel text into code, with no GPU. A [`Device`] makes the things that run it, each of
-//! which gives its resources back when dropped. Behind it is one small trait, which `cuda` and `sim` implement.
+//! which gives its resources back when dropped. Behind it is one small trait, which `cuda`, `hip` and `sim` implement.
 
 mod arch;
 mod backend;
@@ -10,10 +10,13 @@ mod command;
 mod cuda;
 mod device;
 mod error;
+mod hip;
 mod library;
 mod memory;
 mod registry;
 mod routine;
+mod rtc;
+mod search;
 mod sim;
 mod stream;
 mod toolchain;
@@ -25,6 +28,7 @@ pub use cache::{Cache, Key};
 pub use command::{Access, Launch, Span};
 pub use device::{Device, Facts, Function, MemoryUse};
 pub use error::{Error, Result};
+pub use hip::isolate_compiler;
 pub use memory::{Memory, MemoryKind};
 pub use registry::{Owner, Registration};
 pub use routine::{Epilogue, Library, OPERAND_ALIGNMENT, Operands, Operation, Routine, Sliding, Strided};

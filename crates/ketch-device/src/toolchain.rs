@@ -1,7 +1,7 @@
 //! Compiling kernels, which needs no GPU.
 
 use crate::error::ensure;
-use crate::{Arch, Cache, Key, Result, cuda, sim};
+use crate::{Arch, Cache, Key, Result, cuda, hip, sim};
 
 /// A kernel to compile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,8 @@ pub struct Request<'a> {
 pub enum Toolchain {
     /// NVRTC, which gives cubins.
     Nvrtc,
+    /// hiprtc, which gives AMD's code objects.
+    Hiprtc,
     /// The host's C++ compiler, which gives shared objects for the simulator.
     Host,
 }
@@ -26,6 +28,9 @@ pub enum Toolchain {
 /// What each toolchain implements.
 pub(crate) trait Compiler {
     fn version(&self) -> Result<String>;
+    fn takes(&self, _arch: Arch) -> Result<()> {
+        Ok(())
+    }
     fn text(&self, request: &Request<'_>) -> String;
     fn options(&self, arch: Arch) -> Vec<String>;
     fn compile(&self, request: &Request<'_>) -> Result<Vec<u8>>;
@@ -35,6 +40,7 @@ impl Toolchain {
     fn compiler(self) -> &'static dyn Compiler {
         match self {
             Self::Nvrtc => &cuda::NvrtcCompiler,
+            Self::Hiprtc => &hip::HiprtcCompiler,
             Self::Host => &sim::HostCompiler,
         }
     }
@@ -42,6 +48,11 @@ impl Toolchain {
     /// The compiler's name and version, or how to get it.
     pub fn version(self) -> Result<String> {
         self.compiler().version()
+    }
+
+    /// Says why, if the compiler is missing or is known not to compile for an architecture.
+    pub fn require(self, arch: Arch) -> Result<()> {
+        self.version().and_then(|_| self.compiler().takes(arch))
     }
 
     /// All that the compiler reads, prelude included.
@@ -53,6 +64,7 @@ impl Toolchain {
     pub fn extensions(self) -> (&'static str, &'static str) {
         match self {
             Self::Nvrtc => ("cu", "cubin"),
+            Self::Hiprtc => ("hip", "hsaco"),
             Self::Host => ("cpp", "so"),
         }
     }
@@ -68,6 +80,7 @@ impl Toolchain {
         let entry = request.entry;
         let is_name = !entry.is_empty() && entry.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         ensure!(is_name, "{entry:?} cannot be a kernel's name");
+        self.compiler().takes(request.arch)?;
         let key = Key::of(&[&self.key(request).0, self.version()?.as_bytes()]);
         if let Some(code) = cache.get(&key) {
             return Ok(code);

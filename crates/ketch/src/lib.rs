@@ -40,4 +40,5 @@ pub use model::{Extent, Model, Operator, Port};
 pub use options::{Libraries, Options, Precision, Target};
 pub use saved::{SavedEngine, save_engine};
 pub use session::{Outputs, Session};
+pub use target::isolate_compiler;
 pub use tensor::{DType, Element, Tensor};

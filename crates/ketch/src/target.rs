@@ -8,6 +8,13 @@ use ketch_device::{Arch, Device, Simulation, Toolchain};
 use crate::error::{Lift, bad_input};
 use crate::{ErrorKind, Options, Result, Target};
 
+/// Makes Ketch run AMD's kernel compiler in further processes of this program, so that a crash in it is only an error.
+///
+/// Call it first in `main`. In those processes it does that work, and never returns.
+pub fn isolate_compiler() {
+    ketch_device::isolate_compiler();
+}
+
 /// Opens a GPU once for the whole process, since starting its context is slow.
 pub(crate) fn cuda_device(index: usize) -> Result<Device> {
     static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
@@ -29,7 +36,13 @@ fn simulated_device(arch: Option<Arch>, index: usize) -> Device {
 }
 
 fn named_arch(options: &Options) -> Result<Option<Arch>> {
-    options.arch.as_deref().map(str::parse).transpose().map_err(|error| bad_input!("{error}"))
+    let Some(name) = &options.arch else { return Ok(None) };
+    let arch = name.parse().map_err(|error| bad_input!("{error}"))?;
+    let target = target_of(toolchain_for(arch));
+    if matches!(options.target, Target::Cuda | Target::Hip) && options.target != target {
+        return Err(bad_input!("{arch} is an architecture of the target {target}, not of {}", options.target));
+    }
+    Ok(Some(arch))
 }
 
 /// The GPU that the options name. Its compiler is there too, unless a saved engine has its kernels.
@@ -52,17 +65,21 @@ pub(crate) fn open(options: &Options) -> Result<Device> {
 
 /// The architecture that the options name, if compiling for it needs no GPU.
 pub(crate) fn absent_gpu(options: &Options) -> Result<Option<Arch>> {
-    let needs_none = matches!(options.target, Target::Auto | Target::Cuda) && !options.tunes();
+    let needs_none = matches!(options.target, Target::Auto | Target::Cuda | Target::Hip) && !options.tunes();
     Ok(named_arch(options)?.filter(|_| needs_none))
 }
 
 /// What compiles for a real GPU of an architecture.
-pub(crate) fn toolchain_for(_arch: Arch) -> Toolchain {
-    Toolchain::Nvrtc
+pub(crate) fn toolchain_for(arch: Arch) -> Toolchain {
+    if arch.is_amd() { Toolchain::Hiprtc } else { Toolchain::Nvrtc }
 }
 
 pub(crate) fn target_of(toolchain: Toolchain) -> Target {
-    if toolchain == Toolchain::Host { Target::Sim } else { Target::Cuda }
+    match toolchain {
+        Toolchain::Nvrtc => Target::Cuda,
+        Toolchain::Hiprtc => Target::Hip,
+        Toolchain::Host => Target::Sim,
+    }
 }
 
 /// What kernels are compiled for, such as `cuda sm_80`.

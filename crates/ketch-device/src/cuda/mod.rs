@@ -83,6 +83,7 @@ impl Cuda {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
             arch: Arch::Nvidia { capability, specific: false }.native(),
             multiprocessors: attribute(DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            integrated: attribute(DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             toolchain: Toolchain::Nvrtc,
         };
         Ok(Self { driver, ordinal, context, facts, graphs: Mutex::default(), libraries: vendor::Handles::default() })

@@ -1,8 +1,7 @@
 //! NVIDIA's run-time compiler.
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::path::Path;
-use std::ptr;
 use std::sync::OnceLock;
 
 use libloading::Library;
@@ -10,6 +9,7 @@ use libloading::Library;
 use super::driver::Driver;
 use super::search;
 use crate::library::{function_table, reason};
+use crate::rtc::{Job, Refusal, Rtc};
 use crate::toolchain::Compiler;
 use crate::{Arch, Error, Request, Result};
 
@@ -36,7 +36,7 @@ function_table! {
 }
 
 struct Nvrtc {
-    functions: Functions,
+    rtc: Rtc,
     version: String,
     _libraries: Vec<Library>,
 }
@@ -81,28 +81,15 @@ impl Nvrtc {
             let builtins = Library::new(folder.join(format!("libnvrtc-builtins.so.{major}.{minor}")));
             tracing::debug!("using NVRTC {major}.{minor} from {}", path.display());
             let _libraries = builtins.into_iter().chain([library]).collect();
-            Ok(Self { functions, version: format!("NVRTC {major}.{minor}"), _libraries })
+            let rtc = Rtc {
+                create: functions.nvrtcCreateProgram,
+                compile: functions.nvrtcCompileProgram,
+                destroy: functions.nvrtcDestroyProgram,
+                log: (functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog),
+                code: (functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN),
+            };
+            Ok(Self { rtc, version: format!("NVRTC {major}.{minor}"), _libraries })
         }
-    }
-}
-
-/// One of a program's results, read with its pair of functions.
-///
-/// # Safety
-/// The program is live, and `size` gives the bytes that `read` writes.
-unsafe fn fetch(
-    program: usize,
-    size: unsafe extern "C" fn(usize, *mut usize) -> c_int,
-    read: unsafe extern "C" fn(usize, *mut c_char) -> c_int,
-) -> Option<Vec<u8>> {
-    let mut length = 0;
-    // SAFETY: the caller's promise.
-    unsafe {
-        if size(program, &mut length) != 0 || length == 0 {
-            return None;
-        }
-        let mut bytes = vec![0u8; length];
-        (read(program, bytes.as_mut_ptr().cast()) == 0).then_some(bytes)
     }
 }
 
@@ -127,34 +114,16 @@ impl Compiler for NvrtcCompiler {
     }
 
     fn compile(&self, request: &Request<'_>) -> Result<Vec<u8>> {
-        let Nvrtc { functions, version, .. } = Nvrtc::get()?;
-        let failure = |log: String| Error::Compile { entry: request.entry.to_owned(), log };
-        let c_string =
-            |text: String| CString::new(text).map_err(|_| failure("the source holds a zero byte".to_owned()));
-        let (source, name) = (c_string(self.text(request))?, c_string(format!("{}.cu", request.entry))?);
-        let options = self.options(request.arch).into_iter().map(c_string).collect::<Result<Vec<_>>>()?;
-        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let (mut program, none) = (0, ptr::null());
-        // SAFETY: the strings outlive the program, which is destroyed after its last use.
-        let (status, log, cubin) = unsafe {
-            let status = (functions.nvrtcCreateProgram)(&mut program, source.as_ptr(), name.as_ptr(), 0, none, none);
-            if status != 0 {
-                return Err(failure(format!("NVRTC error {status}")));
-            }
-            let status = (functions.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
-            let log = fetch(program, functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog);
-            let cubin = (status == 0).then(|| fetch(program, functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN));
-            (functions.nvrtcDestroyProgram)(&mut program);
-            (status, log.unwrap_or_default(), cubin.flatten())
-        };
-        if status == ERROR_INVALID_OPTION {
-            return Err(Error::Unavailable(format!(
+        let Nvrtc { rtc, version, .. } = Nvrtc::get()?;
+        let (entry, options) = (request.entry.to_owned(), self.options(request.arch));
+        let job = Job { file_name: format!("{entry}.cu"), text: self.text(request), options };
+        rtc.run(&job).map_err(|Refusal { status, log }| match status {
+            ERROR_INVALID_OPTION => Error::Unavailable(format!(
                 "{version} cannot compile for {}: GPUs before sm_75 need NVRTC 12 \
                  (`pip install nvidia-cuda-nvrtc-cu12`), and the newest need the newest NVRTC",
                 request.arch
-            )));
-        }
-        let log = String::from_utf8_lossy(&log);
-        cubin.ok_or_else(|| failure(format!("{}(NVRTC error {status})", log.trim_end_matches('\0'))))
+            )),
+            _ => Error::Compile { entry, log: format!("{log}(NVRTC error {status})") },
+        })
     }
 }

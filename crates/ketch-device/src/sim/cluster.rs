@@ -17,7 +17,8 @@ use super::POISON;
 use super::calls::Meeting;
 use super::grid::Grid;
 use super::thread::{Stop, Thread};
-use super::warp::{self, LANES};
+use super::{warp, wave};
+use crate::Arch;
 
 /// Not a power of two, so that the tops of the stacks spread over the processor's cache.
 pub const STACK_BYTES: usize = (64 << 10) + 576;
@@ -54,6 +55,7 @@ unsafe impl Stack for FiberStack {
 type Fiber = ManuallyDrop<Coroutine<(), Stop, (), FiberStack>>;
 
 struct Warp<'a> {
+    arch: Arch,
     lanes: &'a [Thread<'a>],
     fibers: Vec<Fiber>,
     /// `None` if it can run.
@@ -94,8 +96,8 @@ pub fn run(grid: &Grid, first: [u32; 3], workspace: &mut Workspace, random: &mut
     let mut warps: Vec<Vec<Warp<'_>>> = Vec::new();
     for block in threads.chunks(grid.threads) {
         let warp = |lanes: &'_ [_]| fibers.by_ref().take(lanes.len()).collect();
-        let all = block.chunks(LANES).zip(block.chunks(LANES).map(warp));
-        warps.push(all.map(|(lanes, fibers)| Warp { lanes, fibers, stop: None }).collect());
+        let all = block.chunks(grid.arch.lanes()).zip(block.chunks(grid.arch.lanes()).map(warp));
+        warps.push(all.map(|(lanes, fibers)| Warp { arch: grid.arch, lanes, fibers, stop: None }).collect());
     }
     run_blocks(&threads, &mut warps, random)?;
     threads.chunks(grid.threads).try_for_each(check_ending)
@@ -193,18 +195,27 @@ impl Warp<'_> {
                     return Err(blame(first, &format!("arrives twice at one cluster barrier, on line {line}")));
                 }
                 Meeting::Arrive => self.lanes.iter().for_each(|lane| lane.arrivals.set(lane.arrivals.get() + 1)),
-                _ => warp::execute(meeting, self.lanes)
+                _ => self
+                    .execute(meeting)
                     .map_err(|what| format!("the warp of {} on line {line}", blame(first, &what)))?,
             }
+        }
+    }
+
+    fn execute(&self, meeting: Meeting) -> Result<(), String> {
+        match self.arch {
+            Arch::Nvidia { .. } => warp::execute(meeting, self.lanes),
+            Arch::Amd { gfx } => wave::execute(gfx, meeting, self.lanes),
         }
     }
 
     /// Runs each lane to its next stop, which must be the same for all.
     fn run_lanes(&mut self, random: &mut Rng) -> Result<Stop, String> {
         let mut agreed: Option<(&Thread<'_>, Stop)> = None;
+        let width = self.arch.lanes();
         // An odd step visits every lane.
-        let (start, step) = (random.usize(..LANES), random.usize(..LANES) | 1);
-        for lane in (0..LANES).map(|turn| (start + turn * step) % LANES).filter(|&lane| lane < self.lanes.len()) {
+        let (start, step) = (random.usize(..width), random.usize(..width) | 1);
+        for lane in (0..width).map(|turn| (start + turn * step) & (width - 1)).filter(|&lane| lane < self.lanes.len()) {
             let thread = &self.lanes[lane];
             thread.make_current();
             let stop = match self.fibers[lane].resume(()) {

@@ -7,9 +7,10 @@ use std::{env, fs, io};
 
 use super::cluster::STACK_BYTES;
 use crate::toolchain::Compiler;
-use crate::{Arch, Error, Request, Result};
+use crate::{Arch, Error, Request, Result, hip};
 
 const PRELUDE: &str = include_str!("prelude.h");
+const AMD: &str = include_str!("amd.h");
 
 const OPTIONS: &[&str] = &[
     "-std=c++17",
@@ -71,13 +72,19 @@ impl Compiler for HostCompiler {
     }
 
     fn text(&self, request: &Request<'_>) -> String {
-        format!("{PRELUDE}#line 1 \"kernel.cu\"\n{}\nSIM_EXPORT({})\n", request.source, request.entry)
+        let prelude = match request.arch {
+            Arch::Nvidia { .. } => PRELUDE.to_owned(),
+            Arch::Amd { .. } => format!("#define LANES WARP_LANES\n{PRELUDE}#undef LANES\n{AMD}{}", hip::FRAGMENTS),
+        };
+        format!("{prelude}#line 1 \"kernel.cu\"\n{}\nSIM_EXPORT({})\n", request.source, request.entry)
     }
 
     fn options(&self, arch: Arch) -> Vec<String> {
-        let Arch::Nvidia { capability, .. } = arch;
         let computed = [
-            format!("-D__CUDA_ARCH__={capability}0"),
+            match arch {
+                Arch::Nvidia { capability, .. } => format!("-D__CUDA_ARCH__={capability}0"),
+                Arch::Amd { gfx } => format!("-DGFX={gfx:#x}"),
+            },
             format!("-DSIM_HOST={}", env::consts::ARCH),
             format!("-Werror=frame-larger-than={}", STACK_BYTES / 2),
         ];

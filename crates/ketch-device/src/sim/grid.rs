@@ -10,7 +10,7 @@ use fastrand::Rng;
 use super::calls::Module;
 use super::cluster::{self, Workspace};
 use crate::error::ensure;
-use crate::{Error, Launch, Result, Span};
+use crate::{Arch, Error, Launch, Result, Span};
 
 /// With fewer simulated threads than this for each, more host threads cost more than they save.
 const THREADS_PER_WORKER: usize = 1024;
@@ -22,6 +22,7 @@ static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism()
 /// A launch that owns what it needs.
 pub struct Grid {
     pub module: Arc<Module>,
+    pub arch: Arch,
     blocks: [usize; 3],
     pub threads: usize,
     pub cluster: usize,
@@ -45,6 +46,7 @@ impl Grid {
         let arguments = launch.arguments.iter().copied().chain([0]).collect();
         Ok(Self {
             module,
+            arch: launch.function.owned.device.facts().arch,
             blocks,
             threads,
             cluster,

@@ -10,6 +10,7 @@ mod library;
 mod queues;
 mod thread;
 mod warp;
+mod wave;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -78,8 +79,10 @@ struct State {
 
 impl Sim {
     pub fn new(simulation: Simulation) -> Self {
-        let Simulation { arch: Arch::Nvidia { capability, .. }, multiprocessors, memory_bytes, seed } = simulation;
-        let arch = Arch::Nvidia { capability, specific: false };
+        let Simulation { mut arch, multiprocessors, memory_bytes, seed } = simulation;
+        if let Arch::Nvidia { specific, .. } = &mut arch {
+            *specific = false;
+        }
         let state = State {
             random: Rng::with_seed(seed),
             heap: Heap::new(memory_bytes),
@@ -89,7 +92,8 @@ impl Sim {
             graphs: HashMap::new(),
             last_handle: 0,
         };
-        let facts = Facts { name: format!("simulated {arch}"), arch, multiprocessors, toolchain: Toolchain::Host };
+        let (name, integrated) = (format!("simulated {arch}"), arch.is_integrated());
+        let facts = Facts { name, arch, multiprocessors, integrated, toolchain: Toolchain::Host };
         Self { facts, registry: Registry::new(), state: Mutex::new(state) }
     }
 

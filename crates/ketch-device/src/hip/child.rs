@@ -1,0 +1,129 @@
+//! Runs hiprtc in child processes, since it can kill the one that it runs in. It also compiles only one kernel at a
+//! time in each.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{self, Command, Stdio};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+use std::{env, iter};
+
+use super::hiprtc;
+use crate::rtc::{Job, Refusal};
+
+const ARGUMENT: &str = "--serve-compiler";
+/// A child holds the whole compiler in memory, so it does not stay for long with nothing to do.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The children that wait for work, if children are used.
+static IDLE: OnceLock<Mutex<Vec<Child>>> = OnceLock::new();
+
+/// Makes hiprtc run in further processes of this program. In such a process, this does that work and never returns,
+/// so it must be the first thing that `main` does.
+pub fn isolate_compiler() {
+    if env::args_os().nth(1).is_some_and(|argument| argument == ARGUMENT) {
+        let failure = serve().err();
+        failure.iter().for_each(|why| _ = writeln!(io::stderr(), "{why}"));
+        process::exit(failure.is_some().into());
+    }
+    IDLE.get_or_init(Mutex::default);
+}
+
+fn serve() -> io::Result<()> {
+    let mut parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let library = hiprtc::library().map_err(io::Error::other)?;
+    while let Ok(parts) = receive(&mut parent) {
+        let mut parts = parts.iter().map(|part| String::from_utf8_lossy(part).into_owned());
+        let mut next = || parts.next().unwrap_or_default();
+        match library.run(&Job { file_name: next(), text: next(), options: parts.collect() }) {
+            Ok(code) => send(&mut parent, &[&code]),
+            Err(Refusal { status, log }) => send(&mut parent, &[&status.to_le_bytes(), log.as_bytes()]),
+        }?;
+        parent.set_read_timeout(Some(PATIENCE))?;
+    }
+    Ok(())
+}
+
+fn send(socket: &mut UnixStream, parts: &[&[u8]]) -> io::Result<()> {
+    socket.write_all(&parts.len().to_le_bytes())?;
+    parts.iter().try_for_each(|part| socket.write_all(&part.len().to_le_bytes()).and_then(|()| socket.write_all(part)))
+}
+
+fn receive(socket: &mut UnixStream) -> io::Result<Vec<Vec<u8>>> {
+    fn number(socket: &mut UnixStream) -> io::Result<usize> {
+        let mut bytes = [0; size_of::<usize>()];
+        socket.read_exact(&mut bytes).map(|()| usize::from_le_bytes(bytes))
+    }
+    let count = number(socket)?;
+    let part = || {
+        let mut bytes = vec![0; number(socket)?];
+        socket.read_exact(&mut bytes).map(|()| bytes)
+    };
+    iter::repeat_with(part).take(count).collect()
+}
+
+struct Child {
+    process: process::Child,
+    socket: UnixStream,
+    /// Its standard error.
+    errors: File,
+}
+
+impl Child {
+    fn start() -> io::Result<Self> {
+        let ((socket, other_end), errors) = (UnixStream::pair()?, tempfile::tempfile()?);
+        // This name works even if the program's file has been replaced.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg(ARGUMENT).stdin(OwnedFd::from(other_end)).stdout(Stdio::null()).stderr(errors.try_clone()?);
+        Ok(Self { process: command.spawn()?, socket, errors })
+    }
+
+    fn ask(&mut self, job: &Job) -> io::Result<Result<Vec<u8>, Refusal>> {
+        let parts = [&job.file_name, &job.text].into_iter().chain(&job.options);
+        send(&mut self.socket, &parts.map(String::as_bytes).collect::<Vec<_>>())?;
+        let mut answer = receive(&mut self.socket)?;
+        let last = answer.pop().unwrap_or_default();
+        Ok(match answer.first().and_then(|status| status.first_chunk()) {
+            Some(&status) => {
+                Err(Refusal { status: i32::from_le_bytes(status), log: String::from_utf8_lossy(&last).into() })
+            }
+            None => Ok(last),
+        })
+    }
+
+    /// Waits for one that has stopped answering, and says how it ended.
+    fn ending(self) -> String {
+        let Self { mut process, socket, mut errors } = self;
+        drop(socket);
+        let status = process.wait().map_or_else(|why| why.to_string(), |status| status.to_string());
+        let mut said = Vec::new();
+        let _ = errors.rewind().and_then(|()| errors.read_to_end(&mut said));
+        format!("hiprtc's process died ({status})\n{}", String::from_utf8_lossy(&said))
+    }
+}
+
+/// `None` if children are not used.
+pub fn run(job: &Job) -> Option<Result<Vec<u8>, Refusal>> {
+    let idle = IDLE.get()?;
+    let idle = || -> MutexGuard<'_, _> { idle.lock().unwrap_or_else(PoisonError::into_inner) };
+    let failure = |log| Some(Err(Refusal { status: -1, log }));
+    loop {
+        let waiting = idle().pop();
+        let is_new = waiting.is_none();
+        let mut child = match waiting.map_or_else(Child::start, Ok) {
+            Ok(child) => child,
+            Err(why) => return failure(format!("cannot start a process for hiprtc: {why} ")),
+        };
+        if let Ok(answer) = child.ask(job) {
+            idle().push(child);
+            return Some(answer);
+        }
+        // One that was waiting may just have left.
+        let ending = child.ending();
+        if is_new {
+            return failure(ending);
+        }
+    }
+}

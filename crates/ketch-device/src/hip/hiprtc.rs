@@ -1,0 +1,124 @@
+//! AMD's run-time compiler.
+
+use std::ffi::{c_char, c_int};
+use std::fs;
+use std::sync::OnceLock;
+
+use super::{child, search, support};
+use crate::library::function_table;
+use crate::rtc::{Job, Refusal, Rtc};
+use crate::toolchain::Compiler;
+use crate::{Arch, Error, Request, Result};
+
+const PRELUDE: &str = include_str!("prelude.h");
+pub const FRAGMENTS: &str = include_str!("fragments.h");
+
+/// Makes the compiler name its version, which `hiprtcVersion` does not give.
+const VERSION_PROBE: &str = "#define TEXT(x) #x\n#define EXPANDED(x) TEXT(x)\n\
+    #pragma message(\"version=\" EXPANDED(HIP_VERSION_MAJOR.HIP_VERSION_MINOR.HIP_VERSION_PATCH))\n#error\n";
+
+function_table! {
+    /// As `hiprtc.h` declares them.
+    struct Functions {
+        fn hiprtcCreateProgram(
+            program: *mut usize, source: *const c_char, name: *const c_char, header_count: c_int,
+            headers: *const *const c_char, header_names: *const *const c_char
+        );
+        fn hiprtcDestroyProgram(program: *mut usize);
+        fn hiprtcCompileProgram(program: usize, option_count: c_int, options: *const *const c_char);
+        fn hiprtcGetProgramLogSize(program: usize, size: *mut usize);
+        fn hiprtcGetProgramLog(program: usize, log: *mut c_char);
+        fn hiprtcGetCodeSize(program: usize, size: *mut usize);
+        fn hiprtcGetCode(program: usize, code: *mut c_char);
+    }
+}
+
+pub fn library() -> Result<&'static Rtc> {
+    static HIPRTC: OnceLock<Result<Rtc>> = OnceLock::new();
+    let find = || {
+        // SAFETY: the table follows hiprtc.h, and the library stays loaded.
+        let found = search::find("hiprtc", &[7, 6], |library| unsafe { Functions::load(library) });
+        let functions = found.map_err(|broken| {
+            Error::Unavailable(format!(
+                "hiprtc, AMD's kernel compiler, was not found{broken}: install the HIP runtime of ROCm 6 or 7, \
+                 or set ROCM_PATH to it"
+            ))
+        })?;
+        Ok(Rtc {
+            create: functions.hiprtcCreateProgram,
+            compile: functions.hiprtcCompileProgram,
+            destroy: functions.hiprtcDestroyProgram,
+            log: (functions.hiprtcGetProgramLogSize, functions.hiprtcGetProgramLog),
+            code: (functions.hiprtcGetCodeSize, functions.hiprtcGetCode),
+        })
+    };
+    HIPRTC.get_or_init(find).as_ref().map_err(Error::clone)
+}
+
+fn run(job: &Job) -> Result<std::result::Result<Vec<u8>, Refusal>> {
+    let library = library()?;
+    Ok(child::run(job).unwrap_or_else(|| library.run(job)))
+}
+
+/// The three numbers that follow the first `mark` that has them.
+fn numbers_after(text: &str, mark: &str) -> Option<[u32; 3]> {
+    text.split(mark).skip(1).find_map(|rest| {
+        let mut parts = rest.split(|letter: char| !letter.is_ascii_digit()).map(|part| part.parse().ok());
+        Some([parts.next()??, parts.next()??, parts.next()??])
+    })
+}
+
+/// The name of the file that holds the library's code usually tells, and is quicker to ask than the compiler.
+fn version_of_file(library: &Rtc) -> Option<[u32; 3]> {
+    let holds_code = |line: &&str| {
+        let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16).unwrap_or(0));
+        (bounds.next().unwrap_or(0)..bounds.next().unwrap_or(0)).contains(&(library.compile as usize))
+    };
+    numbers_after(fs::read_to_string("/proc/self/maps").ok()?.lines().find(holds_code)?, "/libhiprtc.so.")
+}
+
+fn version() -> Result<[u32; 3]> {
+    static VERSION: OnceLock<Result<[u32; 3]>> = OnceLock::new();
+    let find = || {
+        if let Some(version) = version_of_file(library()?) {
+            return Ok(version);
+        }
+        let options = HiprtcCompiler.options(Arch::Amd { gfx: 0x900 });
+        let probe = Job { file_name: "version.hip".to_owned(), text: VERSION_PROBE.to_owned(), options };
+        let log = run(&probe)?.err().map(|refusal| refusal.log).unwrap_or_default();
+        numbers_after(&log, "version=").ok_or_else(|| Error::Unavailable(format!("hiprtc does not work: {log}")))
+    };
+    VERSION.get_or_init(find).clone()
+}
+
+pub(crate) struct HiprtcCompiler;
+
+impl Compiler for HiprtcCompiler {
+    fn version(&self) -> Result<String> {
+        version().map(|[major, minor, patch]| format!("hiprtc {major}.{minor}.{patch}"))
+    }
+
+    fn takes(&self, arch: Arch) -> Result<()> {
+        let [major, minor, _] = version()?;
+        support::require_architecture(arch, (major, minor))
+    }
+
+    fn text(&self, request: &Request<'_>) -> String {
+        let gfx = if let Arch::Amd { gfx } = request.arch { gfx } else { 0 };
+        let guards = support::builtin_guards(request.source, gfx);
+        format!("#define GFX {gfx:#x}\n{PRELUDE}{FRAGMENTS}{guards}#line 1\n{}", request.source)
+    }
+
+    fn options(&self, arch: Arch) -> Vec<String> {
+        let fixed =
+            ["-std=c++17", "-O3", "--hiprtc-no-builtin-header", "-fno-strict-aliasing", "-Wno-c++11-narrowing", "-w"];
+        [format!("--offload-arch={arch}")].into_iter().chain(fixed.map(str::to_owned)).collect()
+    }
+
+    fn compile(&self, request: &Request<'_>) -> Result<Vec<u8>> {
+        let (entry, options) = (request.entry.to_owned(), self.options(request.arch));
+        let job = Job { file_name: format!("{entry}.hip"), text: self.text(request), options };
+        run(&job)?
+            .map_err(|Refusal { status, log }| Error::Compile { entry, log: format!("{log}(hiprtc error {status})") })
+    }
+}

@@ -1,0 +1,123 @@
+// The kernel dialect on AMD GPUs. `cuda/prelude.cuh` says what each name means. GFX is the architecture's number.
+// It uses none of HIP's headers, which would take longer to read than most kernels take to compile.
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned u32;
+typedef long long i64;
+typedef unsigned long long u64;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+// The number of blocks is not passed on, since a tighter bound on registers would make the compiler spill them.
+#define KERNEL(threads, blocks) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads)))
+#define DEVICE __attribute__((device, always_inline)) inline
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+constexpr int LANES = GFX < 0x1000 ? 64 : 32;
+
+DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+DEVICE u32 block_z() { return __builtin_amdgcn_workgroup_id_z(); }
+
+extern __attribute__((shared, aligned(1024))) char ketch_shared[];
+DEVICE char* shared_memory() { return ketch_shared; }
+DEVICE u32 shared_address(const void* pointer) { return (const char*)pointer - ketch_shared; }
+
+// The barriers order no memory by themselves.
+
+DEVICE void sync_block() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+DEVICE void sync_warp() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+DEVICE u32 shuffle_bits(u32 value, int lane) { return __builtin_amdgcn_ds_bpermute((lane & (LANES - 1)) * 4, value); }
+DEVICE u32 shuffle_xor_bits(u32 value, int mask) { return shuffle_bits(value, thread_index() ^ mask); }
+
+template <class Word> DEVICE Word ketch_swap(Word* at, Word expected, Word value) {
+    __hip_atomic_compare_exchange_strong(at, &expected, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    return expected;
+}
+DEVICE u32 compare_and_swap(u32* at, u32 expected, u32 value) { return ketch_swap(at, expected, value); }
+DEVICE u64 compare_and_swap(u64* at, u64 expected, u64 value) { return ketch_swap(at, expected, value); }
+
+// A kernel never starts before its predecessor has ended, and there is no instruction that only prefetches.
+
+DEVICE void release_next_kernel() {}
+DEVICE void wait_for_previous_kernel() {}
+DEVICE void settle(const void*) {}
+DEVICE void prefetch(const void*) {}
+
+DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+DEVICE float widen(f16 value) { return __builtin_bit_cast(_Float16, value.bits); }
+DEVICE float widen(bf16 value) { return float_of((u32)value.bits << 16); }
+DEVICE f16 narrow_f16(float value) { return {__builtin_bit_cast(u16, (_Float16)value)}; }
+DEVICE bf16 narrow_bf16(float value) {
+    const u32 bits = bits_of(value);
+    return {u16(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+// The instruction that narrows a pair rounds towards zero.
+DEVICE u32 narrow_pair_f16(float low, float high) { return narrow_f16(low).bits | (u32)narrow_f16(high).bits << 16; }
+DEVICE u32 narrow_pair_bf16(float low, float high) { return narrow_bf16(low).bits | (u32)narrow_bf16(high).bits << 16; }
+
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float fast_divide(float a, float b) { return a * fast_reciprocal(b); }
+
+DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+
+// Copies go through registers and land at once. Other blocks on the compute unit hide their latency.
+
+DEVICE void copy_async(void* shared, const void* global, bool real) {
+    typedef u32 Chunk __attribute__((vector_size(16)));
+    *(Chunk*)shared = real ? *(const Chunk*)global : Chunk{};
+}
+DEVICE void commit_copies() {}
+template <int PENDING> DEVICE void wait_for_copies() {}
+
+// The C math functions, each with its overload for float, from the library that hiprtc links into every kernel.
+
+#define KETCH_MATH(name, parameters, arguments)                                        \
+    extern "C" __attribute__((device, const)) double __ocml_##name##_f64 parameters(double); \
+    extern "C" __attribute__((device, const)) float __ocml_##name##_f32 parameters(float);   \
+    DEVICE double name parameters(double) { return __ocml_##name##_f64 arguments; }    \
+    DEVICE float name parameters(float) { return __ocml_##name##_f32 arguments; }      \
+    DEVICE float name##f parameters(float) { return __ocml_##name##_f32 arguments; }
+#define KETCH_ONE(T) (T x)
+#define KETCH_TWO(T) (T x, T y)
+#define KETCH_THREE(T) (T x, T y, T z)
+#define KETCH_SCALED(T) (T x, int exponent)
+#define KETCH_UNARY(name) KETCH_MATH(name, KETCH_ONE, (x))
+#define KETCH_BINARY(name) KETCH_MATH(name, KETCH_TWO, (x, y))
+
+KETCH_UNARY(exp) KETCH_UNARY(exp2) KETCH_UNARY(expm1) KETCH_UNARY(log) KETCH_UNARY(log2) KETCH_UNARY(log10)
+KETCH_UNARY(log1p) KETCH_UNARY(sin) KETCH_UNARY(cos) KETCH_UNARY(tan) KETCH_UNARY(asin) KETCH_UNARY(acos)
+KETCH_UNARY(atan) KETCH_UNARY(sinh) KETCH_UNARY(cosh) KETCH_UNARY(tanh) KETCH_UNARY(asinh) KETCH_UNARY(acosh)
+KETCH_UNARY(atanh) KETCH_UNARY(sqrt) KETCH_UNARY(rsqrt) KETCH_UNARY(cbrt) KETCH_UNARY(erf) KETCH_UNARY(erfc)
+KETCH_UNARY(tgamma) KETCH_UNARY(fabs) KETCH_UNARY(floor) KETCH_UNARY(ceil) KETCH_UNARY(trunc) KETCH_UNARY(round)
+KETCH_UNARY(rint) KETCH_UNARY(nearbyint)
+KETCH_BINARY(pow) KETCH_BINARY(fmod) KETCH_BINARY(remainder) KETCH_BINARY(fmax) KETCH_BINARY(fmin) KETCH_BINARY(atan2)
+KETCH_BINARY(hypot) KETCH_BINARY(copysign) KETCH_BINARY(nextafter)
+KETCH_MATH(fma, KETCH_THREE, (x, y, z))
+KETCH_MATH(ldexp, KETCH_SCALED, (x, exponent))
+
+template <class Float> DEVICE bool isnan(Float x) { return __builtin_isnan(x); }
+template <class Float> DEVICE bool isinf(Float x) { return __builtin_isinf(x); }
+template <class Float> DEVICE bool isfinite(Float x) { return __builtin_isfinite(x); }
+template <class Float> DEVICE bool signbit(Float x) { return __builtin_signbit(x); }
+
+// The element type of the matrix instructions' float16 operands.
+typedef _Float16 MatrixHalf;
+
