@@ -153,6 +153,8 @@ fn settings(arch: Arch, multiprocessors: usize, options: &Options) -> ketch_gpu:
         Precision::Bf16 => ketch_gpu::Precision::Bf16,
     };
     let libraries = match options.libraries.unwrap_or_default() {
+        // The calls to AMD's libraries have never run on hardware.
+        Libraries::Auto if arch.is_amd() => ketch_gpu::Libraries::Never,
         Libraries::Auto => ketch_gpu::Libraries::Auto,
         Libraries::Never => ketch_gpu::Libraries::Never,
         Libraries::Always => ketch_gpu::Libraries::Always,

@@ -73,7 +73,7 @@ named! {
 named! {
     /// When a GPU uses its vendor's libraries for products, convolutions and pools, in place of Ketch's own kernels.
     Libraries "use of libraries" {
-        /// Only when tuning, where one is installed and proves quicker.
+        /// Only when tuning, where one is installed and proves quicker. AMD's are not tried.
         #[default]
         Auto "auto",
         /// Not at all.
