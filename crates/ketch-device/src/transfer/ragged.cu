@@ -1,5 +1,6 @@
 // Transposes rows that start and end anywhere, yet loads and stores aligned packets. A row of the source keeps its
-// misalignment in shared memory, and only the ends of the destination's rows are stored by unit.
+// misalignment in shared memory, and only the ends of the destination's rows are stored by unit. Where those rows abut,
+// one packet holds the end of a row and the start of the next.
 //
 // On either side, rows that are PACK apart are misaligned alike. A thread keeps to such rows of the destination, so it
 // works out only once where its units lie.
@@ -71,17 +72,23 @@ DEVICE Body body_of_row(const Arguments& args, const Tile& tile, u32 x) {
     return {start, start + (tile.height - start) / PACK * PACK};
 }
 
+DEVICE bool rows_abut(const Arguments& args, const Tile& tile) { return args.to_pitch == tile.height * UNIT; }
+
 DEVICE void store_bodies(const Arguments& args, const Tile& tile) {
     constexpr u32 STEP = THREADS / STORES_IN_ROW;
     const u32 first_row = thread_index() / STORES_IN_ROW;
     const Body body = body_of_row(args, tile, first_row);
     const u32 y = body.start + thread_index() % STORES_IN_ROW * PACK;
-    if (y >= body.end) return;
+    if (y >= (rows_abut(args, tile) ? tile.height : body.end)) return;
     u32 firsts[PACK];
-    UNROLL for (u32 i = 0; i < PACK; i++) firsts[i] = first_unit(args, tile, y + i) + first_row * UNIT;
+    UNROLL for (u32 i = 0; i < PACK; i++) {
+        const bool is_in_next = y + i >= tile.height;
+        firsts[i] = first_unit(args, tile, y + i - (is_in_next ? tile.height : 0)) + (first_row + is_in_next) * UNIT;
+    }
+    const u32 last_row = first_row + (y >= body.end);
     char* to = tile.to + first_row * args.to_pitch + y * UNIT;
     UNROLL for (u32 x = 0; x < WIDTH; x += STEP, to += STEP * args.to_pitch) {
-        if (first_row + x >= tile.width) break;
+        if (last_row + x >= tile.width) break;
         *(Packet*)to = gather([&](int i) { return unit_at(firsts[i], x); });
     }
 }
@@ -94,8 +101,8 @@ DEVICE void store_ends(const Arguments& args, const Tile& tile) {
     const u32 first_head = first_unit(args, tile, head), first_tail = first_unit(args, tile, tail);
     Unit* to = (Unit*)(tile.to + first_row * args.to_pitch);
     for (u32 x = first_row; x < tile.width; x += STEP, to += STEP / UNIT * args.to_pitch) {
-        if (head < body.start) to[head] = unit_at(first_head, x);
-        if (tail < tile.height) to[tail] = unit_at(first_tail, x);
+        if (head < body.start && (x == 0 || !rows_abut(args, tile))) to[head] = unit_at(first_head, x);
+        if (tail < tile.height && (x + 1 == tile.width || !rows_abut(args, tile))) to[tail] = unit_at(first_tail, x);
     }
 }
 
