@@ -37,7 +37,8 @@ pub struct Routine {
 }
 
 /// Images are `[batch, channels, spatial...]`, and they and their filters lie densely with axis 1 innermost.
-/// Sums are float32, or float64 for float64, and operands are never rounded to a shorter type.
+/// Sums are float32, or float64 for float64, and operands are never rounded to a shorter type. A product may
+/// also take int8 and give exact int32 sums.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
     /// `[batch, rows, depth]` times `[batch, depth, columns]`.
@@ -233,14 +234,31 @@ impl Routine {
         let is_result =
             |other: &Strided| (other.dtype, &other.sizes) == (result.dtype, &result.sizes) && operation.writes(other);
         // cuDNN has no float64 algorithm for several kinds of convolution.
-        input.dtype.is_float()
+        let takes_floats = input.dtype.is_float()
             && (input.dtype != DType::F64
                 || !matches!(operation, Operation::Convolution(_) | Operation::TransposedConvolution(_)))
-            && (result.dtype == input.dtype || widens)
+            && (result.dtype == input.dtype || widens);
+        (takes_floats || self.multiplies_bytes())
             && [input].into_iter().chain(weights).all(is_operand)
             && [result].into_iter().chain(&epilogue.addend).all(is_result)
             && self.sizes_agree()
             && self.epilogue_is_supported()
+    }
+
+    /// cuBLASLt wants int8 operands that both run along the depth, in whole words.
+    fn multiplies_bytes(&self) -> bool {
+        let lies = |tensor: &Strided, dtype: DType, inner: usize| {
+            let is_aligned = |elements: usize| (elements * dtype.bytes()).is_multiple_of(OPERAND_ALIGNMENT);
+            let is_even = |lines: Matrices| lines.by_rows == (inner == 2) && is_aligned(lines.leading);
+            tensor.dtype == dtype
+                && tensor.matrices().is_some_and(is_even)
+                && is_aligned(tensor.sizes[inner])
+                && (tensor.sizes[0] == 1 || is_aligned(tensor.strides[0]))
+        };
+        (&self.operation, &self.epilogue) == (&Operation::Product, &Epilogue::default())
+            && lies(&self.input, DType::I8, 2)
+            && self.weights.as_ref().is_some_and(|weights| lies(weights, DType::I8, 1))
+            && lies(&self.result, DType::I32, 2)
     }
 
     fn sizes_agree(&self) -> bool {

@@ -48,6 +48,29 @@ DEVICE u32 shuffle_bits(u32 value, int lane) { return __shfl_sync(~0u, value, la
 DEVICE u32 compare_and_swap(u32* at, u32 expected, u32 value) { return atomicCAS(at, expected, value); }
 DEVICE u64 compare_and_swap(u64* at, u64 expected, u64 value) { return atomicCAS(at, expected, value); }
 
+// Counters that order blocks. What a block wrote before a barrier and then a `count_up`, another can read after its
+// `wait_for_count` and then a barrier. It may wait only for blocks that it knows have started.
+
+// Returns the count from before.
+DEVICE u32 count_up(u32* counter) {
+#if __CUDA_ARCH__ >= 700
+    u32 before;
+    asm volatile("atom.release.gpu.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+    return before;
+#else
+    __threadfence();
+    return atomicAdd(counter, 1);
+#endif
+}
+DEVICE void wait_for_count(const u32* counter, u32 least) {
+#if __CUDA_ARCH__ >= 700
+    for (u32 count = 0; count < least;) asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+#else
+    while (*(const volatile u32*)counter < least) {}
+    __threadfence();
+#endif
+}
+
 // Early launch. Until it has waited, a kernel may read only constants and may write no global memory.
 // Every block must wait, or the order of kernels stops being transitive.
 
@@ -196,6 +219,25 @@ DEVICE void multiply_add(f16, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b
             : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
 #endif
 }
+
+// sums (16x8) += a (16x32) * b (32x8), with four 8-bit integers where the above has two halves. The sums wrap.
+#if __CUDA_ARCH__ >= 800
+#define MULTIPLY_BYTES(types)                                                                                       \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                                \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#define MULTIPLY_BYTES(types)                                                               \
+    UNROLL for (int i = 0; i < 4; i++)                                                      \
+        asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
+            : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])                              \
+            : "r"(a[i]), "r"(i / 2 ? b1 : b0));
+#endif
+DEVICE void multiply_add(i8, i8, i32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { MULTIPLY_BYTES("s8.s8") }
+DEVICE void multiply_add(i8, u8, i32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { MULTIPLY_BYTES("s8.u8") }
+DEVICE void multiply_add(u8, i8, i32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { MULTIPLY_BYTES("u8.s8") }
+DEVICE void multiply_add(u8, u8, i32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { MULTIPLY_BYTES("u8.u8") }
+#undef MULTIPLY_BYTES
 #endif
 
 #if __CUDA_ARCH__ >= 800

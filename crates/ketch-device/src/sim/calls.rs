@@ -3,12 +3,17 @@
 use std::ffi::{CStr, c_char};
 use std::io::Write;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use libloading::Library;
 
 use super::thread::{Stop, Thread};
 use crate::library::reason;
 use crate::{Error, Result};
+
+/// Far longer than any block takes.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Something that the threads of a warp, block or cluster do together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +27,7 @@ pub enum Meeting {
     Transposed,
     ProductF16,
     ProductBf16,
+    ProductBytes,
     Arrive,
     Cluster,
 }
@@ -35,7 +41,7 @@ impl Meeting {
             Self::Shuffle => "a shuffle",
             Self::Matrices => "load_matrices",
             Self::Transposed => "load_matrices_transposed",
-            Self::ProductF16 | Self::ProductBf16 => "multiply_add",
+            Self::ProductF16 | Self::ProductBf16 | Self::ProductBytes => "multiply_add",
             Self::Arrive => "cluster_arrive",
             Self::Cluster => "cluster_wait",
         }
@@ -56,6 +62,7 @@ struct Calls {
     wait_for_copies: extern "C" fn(u32),
     store_in_cluster: extern "C" fn(usize, u32, &[f32; 4]),
     received_bytes: extern "C" fn() -> u32,
+    wait_for_count: extern "C" fn(usize, u32),
 }
 
 /// Defines the functions that kernels call, each with the calling thread at hand, and the table of them.
@@ -88,6 +95,18 @@ calls! {
         thread.store_in_cluster(shared, rank as usize, *values)
     }
     fn received_bytes() -> u32 { thread.block().received.get() }
+    fn wait_for_count(counter: usize, least: u32) {
+        thread.access(counter, 4, 4, false);
+        // SAFETY: the access was checked, and blocks that run meanwhile change a counter only atomically.
+        let (counter, start) = (unsafe { AtomicU32::from_ptr(counter as *mut u32) }, Instant::now());
+        // The blocks that it may wait for run on other host threads.
+        while counter.load(Ordering::Acquire) < least {
+            if start.elapsed() > PATIENCE {
+                thread.fail(format!("waits for a count of {least} that does not come"));
+            }
+            std::thread::yield_now();
+        }
+    }
 }
 
 unsafe extern "C" fn fail(what: *const c_char, line: u32) {

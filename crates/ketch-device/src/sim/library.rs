@@ -84,6 +84,7 @@ impl OwnedCall {
                     DType::F16 => *(address as *mut f16) = f16::from_f64(value),
                     DType::Bf16 => *(address as *mut bf16) = bf16::from_f64(value),
                     DType::F32 => *(address as *mut f32) = value as f32,
+                    DType::I32 => *(address as *mut i32) = value as i64 as i32,
                     _ => *(address as *mut f64) = value,
                 }
             }
@@ -99,7 +100,7 @@ fn elements(tensor: &Strided, start: usize) -> Vec<usize> {
 }
 
 /// # Safety
-/// An aligned tensor of floats lies at `start`.
+/// An aligned tensor of floats or int8 lies at `start`.
 unsafe fn gather(tensor: &Strided, start: usize) -> Vec<f64> {
     // SAFETY: the caller's promise.
     let read = |address: usize| unsafe {
@@ -107,6 +108,7 @@ unsafe fn gather(tensor: &Strided, start: usize) -> Vec<f64> {
             DType::F16 => (*(address as *const f16)).into(),
             DType::Bf16 => (*(address as *const bf16)).into(),
             DType::F32 => (*(address as *const f32)).into(),
+            DType::I8 => (*(address as *const i8)).into(),
             _ => *(address as *const f64),
         }
     };

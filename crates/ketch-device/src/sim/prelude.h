@@ -16,7 +16,7 @@ struct bf16 { u16 bits; };
 
 namespace sim {
 
-enum Meeting : u32 { BLOCK, WARP, SHUFFLE, MATRICES, TRANSPOSED, PRODUCT_F16, PRODUCT_BF16, ARRIVE, CLUSTER };
+enum Meeting : u32 { BLOCK, WARP, SHUFFLE, MATRICES, TRANSPOSED, PRODUCT_F16, PRODUCT_BF16, PRODUCT_BYTES, ARRIVE, CLUSTER };
 
 struct Calls {
     void (*read)(const void* at, u64 bytes, u64 alignment);
@@ -31,6 +31,7 @@ struct Calls {
     void (*wait_for_copies)(u32 pending);
     void (*store_in_cluster)(void* shared, u32 rank, const float (&values)[4]);
     u32 (*received_bytes)();
+    void (*wait_for_count)(const u32* counter, u32 least);
 };
 
 struct Module {
@@ -131,6 +132,12 @@ DEVICE u32 shuffle_xor_bits(u32 value, int mask, SIM_LINE) { return shuffle_bits
 SIM_COMPARE_AND_SWAP(u32)
 SIM_COMPARE_AND_SWAP(u64)
 
+SIM_CALL u32 count_up(u32* counter) {
+    sim::calls.write(counter, sizeof(u32), sizeof(u32));
+    return __sync_fetch_and_add(counter, 1);
+}
+SIM_CALL void wait_for_count(const u32* counter, u32 least) { sim::calls.wait_for_count(counter, least); }
+
 DEVICE void release_next_kernel() {}
 SIM_CALL void wait_for_previous_kernel() { sim::calls.wait_for_previous_kernel(); }
 DEVICE void settle(const void*) {}
@@ -179,8 +186,9 @@ SIM_CALL void sim_load(sim::Meeting meeting, u32 (&to)[4], const void* row, u32 
     sim::calls.meet(meeting, line, words);
     __builtin_memcpy(to, words, sizeof to);
 }
-SIM_CALL void sim_multiply(sim::Meeting meeting, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 line) {
-    u32 words[10] = {0, 0, 0, 0, a[0], a[1], a[2], a[3], b0, b1};
+template <class Sum>
+SIM_CALL void sim_multiply(sim::Meeting meeting, Sum (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 line, u32 signs = 0) {
+    u32 words[11] = {0, 0, 0, 0, a[0], a[1], a[2], a[3], b0, b1, signs};
     __builtin_memcpy(words, sums, sizeof sums);
     sim::calls.meet(meeting, line, words);
     __builtin_memcpy(sums, words, sizeof sums);
@@ -191,6 +199,10 @@ DEVICE void load_matrices_transposed(u32 (&to)[4], const void* row, SIM_LINE) {
 }
 DEVICE void multiply_add(f16, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, SIM_LINE) {
     sim_multiply(sim::PRODUCT_F16, sums, a, b0, b1, line);
+}
+template <class A, class B> DEVICE void multiply_add(A, B, i32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, SIM_LINE) {
+    static_assert(sizeof(A) == 1 && sizeof(B) == 1);
+    sim_multiply(sim::PRODUCT_BYTES, sums, a, b0, b1, line, ((A)-1 < 0) | ((B)-1 < 0) << 1);
 }
 #endif
 

@@ -23,6 +23,7 @@ pub fn execute(meeting: Meeting, lanes: &[Thread<'_>]) -> Result<(), String> {
         match meeting {
             Meeting::Shuffle => shuffle(lanes),
             Meeting::Matrices | Meeting::Transposed => load_matrices(lanes, meeting == Meeting::Transposed)?,
+            Meeting::ProductBytes => multiply_bytes(lanes),
             _ => multiply_add(lanes, meeting == Meeting::ProductBf16),
         }
     }
@@ -77,7 +78,7 @@ unsafe fn load_matrices(lanes: &[Thread<'_>; LANES], transposed: bool) -> Result
 
 /// `mma.m16n8k16`. Takes four sums, four words of A and two of B; gives the sums.
 unsafe fn multiply_add(lanes: &[Thread<'_>; LANES], bfloat: bool) {
-    // SAFETY: a product has ten words.
+    // SAFETY: a product has eleven words.
     let words = unsafe { gather::<10>(lanes) };
     let (mut a, mut b, mut sums) = ([[0u16; 16]; 16], [[0u16; 8]; 16], [[0f32; 8]; 16]);
     for (lane, words) in words.iter().enumerate() {
@@ -99,6 +100,27 @@ unsafe fn multiply_add(lanes: &[Thread<'_>; LANES], bfloat: bool) {
     let fragment = |lane: usize| array::from_fn(|i| sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2].to_bits());
     // SAFETY: as above.
     unsafe { scatter::<4>(lanes, fragment) };
+}
+
+/// `mma.m16n8k32`. Takes the same words, and then one whose two lowest bits say whether A and B are signed.
+unsafe fn multiply_bytes(lanes: &[Thread<'_>; LANES]) {
+    // SAFETY: a product has eleven words.
+    let words = unsafe { gather::<11>(lanes) };
+    // A row of A or a column of B lies in four lanes, whose second words are sixteen elements further on.
+    let line = |group: usize, [first, second]: [usize; 2], sign: u32| -> [i32; 32] {
+        array::from_fn(|k| {
+            let byte = (words[4 * group + k % 16 / 4][if k < 16 { first } else { second }] >> (k % 4 * 8)) as u8;
+            if words[0][10] & sign == 0 { byte.into() } else { byte.cast_signed().into() }
+        })
+    };
+    let a: [_; 16] = array::from_fn(|row| line(row % 8, [4 + row / 8, 6 + row / 8], 1));
+    let b: [_; 8] = array::from_fn(|column| line(column, [8, 9], 2));
+    let sum = |lane: usize, i: usize| {
+        let terms = a[lane / 4 + i / 2 * 8].iter().zip(&b[lane % 4 * 2 + i % 2]);
+        words[lane][i].wrapping_add_signed(terms.map(|(a, b)| a * b).sum())
+    };
+    // SAFETY: as above.
+    unsafe { scatter::<4>(lanes, |lane| array::from_fn(|i| sum(lane, i))) };
 }
 
 fn widen<const COLUMNS: usize>(bits: &[[u16; COLUMNS]; 16], bfloat: bool) -> [[f32; COLUMNS]; 16] {

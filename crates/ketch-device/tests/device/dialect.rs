@@ -11,6 +11,8 @@ on_each_device!(
     conversions_round_to_nearest_even,
     math_functions_are_there,
     tiles_multiply,
+    bytes_multiply,
+    counters_order_blocks,
     clusters_reach_each_other,
     compare_and_swap_counts_every_thread,
     large_shared_memory_is_granted,
@@ -102,6 +104,38 @@ fn tiles_multiply(device: &Device) {
             |i: usize| (0..16).map(|k| element(i / 16 * 16 + k) * element(256 + k * 16 + i % 16)).sum::<f32>() + 1.0;
         assert_eq!(out.into_iter().map(f32::from_bits).collect::<Vec<_>>(), (0..256).map(sum).collect::<Vec<_>>());
     }
+}
+
+/// A row-major 16x32 tile times the transpose of another, for each pair of signs.
+fn bytes_multiply(device: &Device) {
+    let byte = |i: usize| (i * i * 37 + i / 5) as u8;
+    let words: Vec<_> = (0..256).map(|i| u32::from_le_bytes([0, 1, 2, 3].map(|k| byte(4 * i + k)))).collect();
+    for (a, b) in [("i8", "i8"), ("i8", "u8"), ("u8", "i8"), ("u8", "u8")] {
+        let body = format!(
+            "u32 a[4]; i32 sums[4] = {{1, 1, 1, 1}};
+            for (int i = 0; i < 4; i++) a[i] = in[(t / 4 + i % 2 * 8) * 8 + i / 2 * 4 + t % 4];
+            multiply_add({a}{{}}, {b}{{}}, sums, a, in[128 + t / 4 * 8 + t % 4], in[132 + t / 4 * 8 + t % 4]);
+            for (int i = 0; i < 4; i++) out[(t / 4 + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = sums[i];"
+        );
+        let element = |ty: &str, i: usize| if ty == "i8" { byte(i).cast_signed().into() } else { i32::from(byte(i)) };
+        let sum =
+            |i: usize| (0..32).map(|k| element(a, i / 8 * 32 + k) * element(b, 512 + i % 8 * 32 + k)).sum::<i32>();
+        let expected: Vec<_> = (0..128).map(|i| (sum(i) + 1).cast_unsigned()).collect();
+        assert_eq!(Kernel { body: &body, ..WARP }.run(device, &words, 128).unwrap(), expected, "{a} by {b}");
+    }
+}
+
+/// Each block takes a ticket, and in its turn changes every number in a way that depends on the order.
+fn counters_order_blocks(device: &Device) {
+    let body = "if (t == 0) wait_for_count(out + 33, shared[0] = count_up(out + 32));
+        sync_block(); u32 next = out[(t + 1) % 32] * 3 + shared[0] + t;
+        sync_block(); out[t] = next;
+        sync_block(); if (t == 0) count_up(out + 33);";
+    let out = Kernel { body, grid: [300, 1, 1], ..WARP }.run(device, &[], 34).unwrap();
+    let turn = |old: [u32; 32], ticket: u32| {
+        std::array::from_fn(|t| old[(t + 1) % 32].wrapping_mul(3).wrapping_add(ticket + t as u32))
+    };
+    assert_eq!(out[..32], (0..300).fold([0; 32], turn));
 }
 
 fn clusters_reach_each_other(device: &Device) {

@@ -65,11 +65,23 @@ fn routines(dtype: DType) -> Vec<Routine> {
     bare.into_iter().flat_map(with_epilogues).filter(Routine::is_supported).collect()
 }
 
+fn byte_products() -> [Routine; 3] {
+    [[1, 40, 64, 24], [1, 7, 4096, 4], [3, 9, 16, 12]].map(|[batch, rows, depth, columns]| Routine {
+        operation: Operation::Product,
+        input: Strided::dense(DType::I8, vec![batch, rows, depth], 2),
+        weights: Some(Strided::dense(DType::I8, vec![batch, depth, columns], 1)),
+        epilogue: Epilogue::default(),
+        result: Strided::dense(DType::I32, vec![batch, rows, columns], 2),
+    })
+}
+
 fn encode(dtype: DType, number: f64) -> Vec<u8> {
     match dtype {
         DType::F16 => f16::from_f64(number).to_le_bytes().to_vec(),
         DType::Bf16 => bf16::from_f64(number).to_le_bytes().to_vec(),
         DType::F32 => (number as f32).to_le_bytes().to_vec(),
+        DType::I8 => ((number * 128.0) as i8).to_le_bytes().to_vec(),
+        DType::I32 => (number as i32).to_le_bytes().to_vec(),
         _ => number.to_le_bytes().to_vec(),
     }
 }
@@ -121,12 +133,15 @@ fn relative_error(actual: &[f64], expected: &[f64]) -> f64 {
 /// The limits allow a few roundings to the result's type. TF32 or 16-bit sums would exceed them.
 fn every_algorithm_agrees_with_the_stand_in(device: &Device) {
     let (sim, mut failures, mut runs) = (Device::sim(Default::default()), Vec::new(), 0);
-    for routine in [DType::F32, DType::F16, DType::Bf16, DType::F64].into_iter().flat_map(routines) {
+    for routine in
+        [DType::F32, DType::F16, DType::Bf16, DType::F64].into_iter().flat_map(routines).chain(byte_products())
+    {
         let expected = run(&sim, &routine, &sim.algorithms(&routine, 1).unwrap()[0], scattered).unwrap();
         let limit = match routine.result.dtype {
             DType::F16 => 1e-3,
             DType::Bf16 => 8e-3,
             DType::F32 => 1e-5,
+            DType::I32 => 0.0,
             _ => 1e-13,
         };
         let algorithms = device.algorithms(&routine, 4).inspect_err(|why| failures.push(format!("{routine}: {why}")));
