@@ -22,7 +22,7 @@ template <u32 LINES, u32 SIZE, class Chunk> DEVICE void copy_rows(Half* to, Chun
         const u32 at = first + thread_index(), row = at / ACROSS, k = at % ACROSS;
         if (first + THREADS > LINES * ACROSS && row >= LINES) break;
         bool real = 8 * k < SIZE;
-        const Half* from = chunk(row, k, real);
+        const void* from = chunk(row, k, real);
         copy_async(to + row * (8 * ACROSS + 8) + 8 * k, from, real);
     }
 }

@@ -69,6 +69,25 @@ template <int ALIGNMENT, class T, class Wide, int COUNT> DEVICE void store_pack(
     pack.template store<ALIGNMENT>(to);
 }
 
+// All the stages of fused code for one element, where nothing else could overlap them.
+
+template <class Operand, class T, class... At> DEVICE T element_of(const Arguments& args, At... at) {
+    Operand operand;
+    T values[1];
+    operand.locate(args, at...);
+    operand.fetch(args);
+    operand.evaluate(args, values);
+    return values[0];
+}
+
+template <class Target, class T, class... At> DEVICE void store_element(const Arguments& args, T value, At... at) {
+    Target target;
+    const T values[1] = {value};
+    target.locate(args, at...);
+    target.fetch(args);
+    target.store(args, values);
+}
+
 // Coordinates. One that is negative has wrapped around.
 
 typedef Choice<sizeof(Offset) == 8, i64, i32>::Type SignedOffset;

@@ -29,13 +29,13 @@ struct Tile {
 DEVICE u32 cluster_rank() { return SPLIT > 1 ? block_z() : 0; }
 
 // The partial sums are followed by the mailbox that counts them in.
-DEVICE void* mailbox() { return shared_memory() + PARTIAL_OFFSET + PARTS * OWN_ROWS * PARTIAL_PITCH * sizeof(float); }
+DEVICE void* mailbox() { return shared_memory() + PARTIAL_OFFSET + PARTS * OWN_ROWS * PARTIAL_PITCH * sizeof(Sum); }
 
 // Tells the cluster that this block is ready for partial sums. A `cluster_wait` must come before they are sent.
 DEVICE void join_cluster(const Arguments& args, const Tile& tile) {
 #if SPLIT > 1
     const Offset rows = lesser<Offset>(TILE_ROWS, ROWS - tile.first_row), before = lesser<Offset>(rows, cluster_rank() * OWN_ROWS);
-    if (thread_index() == 0) open_mailbox(mailbox(), PARTS * lesser<Offset>(OWN_ROWS, rows - before) * TILE_COLUMNS * sizeof(float));
+    if (thread_index() == 0) open_mailbox(mailbox(), PARTS * lesser<Offset>(OWN_ROWS, rows - before) * TILE_COLUMNS * sizeof(Sum));
     cluster_arrive();
 #endif
 }
@@ -64,7 +64,7 @@ struct Epilogue {
 
     // Follows `locate` and `fetch`.
     DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) {
-        float* partial = (float*)(shared_memory() + PARTIAL_OFFSET);
+        Sum* partial = (Sum*)(shared_memory() + PARTIAL_OFFSET);
         if (PARTS > 1) exchange(args, tile, sums, partial);
         UNROLL for (u32 batch = 0; batch < BATCHES; batch++) {
             locate(args, tile, sums, batch + 1);
@@ -72,7 +72,7 @@ struct Epilogue {
             UNROLL for (u32 i = 0; i < BATCH; i++) {
                 const u32 slot = batch * BATCH + i;
                 if (slot >= SLOTS || !real[batch % 2][i]) continue;
-                float values[WIDTH] = {};
+                Sum values[WIDTH] = {};
                 if (PARTS == 1) { EACH(WIDTH) values[e] = sums.element(slot / RUN_VECTORS, slot % RUN_VECTORS * WIDTH + e); }
                 else { add_parts(values, partial, slot * WORKERS + thread_index()); }
                 results[batch % 2][i].store(args, values);
@@ -80,18 +80,18 @@ struct Epilogue {
         }
     }
 
-    static DEVICE void exchange(const Arguments& args, const Tile& tile, const Sums& sums, float* partial) {
+    static DEVICE void exchange(const Arguments& args, const Tile& tile, const Sums& sums, Sum* partial) {
         UNROLL for (u32 run = 0; run < Sums::RUNS; run++) {
             const u32 row = sums.row(run), part = cluster_rank() * WARPS_DEEP + sums.layer;
             if (!tile.has_row(args, row)) continue;
-            float* to = partial + (part * OWN_ROWS + row % OWN_ROWS) * PARTIAL_PITCH + sums.column(run);
+            Sum* to = partial + (part * OWN_ROWS + row % OWN_ROWS) * PARTIAL_PITCH + sums.column(run);
             UNROLL for (u32 half = 0; half < 8; half += 4) {
-                float values[4];
-                EACH(4) values[e] = sums.element(run, half + e);
+                float values[4];  // Only the bits matter.
+                EACH(4) values[e] = reinterpret<float>(sums.element(run, half + e));
 #if SPLIT > 1
                 store_in_cluster(to + half, row / OWN_ROWS, values, mailbox());
 #else
-                store_pack<4>(to + half, values);
+                store_pack<4>((float*)to + half, values);
 #endif
             }
         }
@@ -102,9 +102,9 @@ struct Epilogue {
 #endif
     }
 
-    static DEVICE void add_parts(float (&values)[WIDTH], const float* partial, u32 vector) {
+    static DEVICE void add_parts(Sum (&values)[WIDTH], const Sum* partial, u32 vector) {
         UNROLL for (u32 part = 0; part < PARTS; part++) {
-            Pack<float, WIDTH> pack;
+            Pack<Sum, WIDTH> pack;
             pack.load<WIDTH>(partial + (part * OWN_ROWS + vector / ROW_VECTORS) * PARTIAL_PITCH + vector % ROW_VECTORS * WIDTH, true);
             EACH(WIDTH) values[e] += pack[e];
         }

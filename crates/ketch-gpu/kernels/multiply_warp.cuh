@@ -1,5 +1,11 @@
 // Multiplies slabs with the matrix instruction of one warp.
 
+#if INTEGERS
+#define ELEMENTS LeftElement{}, RightElement{}
+#else
+#define ELEMENTS LeftElement{}
+#endif
+
 DEVICE void publish_slabs() {}
 
 // Adds the products of COUNT slabs to the sums.
@@ -15,7 +21,7 @@ template <u32 COUNT> DEVICE void start_multiplying(Sums& sums, const char* slabs
             load_matrices(b[e], left + LEFT_BYTES + swizzled(row, chunk + lane / 8 % 2));
         }
         UNROLL for (u32 i = 0; i < WARP_ROWS / 16; i++)
-            EACH(WARP_COLUMNS / 8) multiply_add(Half{}, sums.blocks[i][e], a[i], b[e / 2][e % 2 * 2], b[e / 2][e % 2 * 2 + 1]);
+            EACH(WARP_COLUMNS / 8) multiply_add(ELEMENTS, sums.blocks[i][e], a[i], b[e / 2][e % 2 * 2], b[e / 2][e % 2 * 2 + 1]);
     }
 }
 

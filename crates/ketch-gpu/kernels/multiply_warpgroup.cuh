@@ -18,7 +18,7 @@ DEVICE u64 matrix_descriptor(const char* start) {
 #define NAMES_192 NAMES_160 ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
 #define NAMES_224 NAMES_192 ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113"
 #define NAMES_256 NAMES_224 ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
-#define BLOCK(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
+#define BLOCK(j) SUM(d[j][0]), SUM(d[j][1]), SUM(d[j][2]), SUM(d[j][3])
 #define BAND_SUMS(j) BLOCK(j), BLOCK(j + 1), BLOCK(j + 2), BLOCK(j + 3)
 #define SUMS_32 BAND_SUMS(0)
 #define SUMS_64 SUMS_32, BAND_SUMS(4)
@@ -28,15 +28,28 @@ DEVICE u64 matrix_descriptor(const char* start) {
 #define SUMS_192 SUMS_160, BAND_SUMS(20)
 #define SUMS_224 SUMS_192, BAND_SUMS(24)
 #define SUMS_256 SUMS_224, BAND_SUMS(28)
-#define SPELL_MULTIPLY(columns, type)                                                                    \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." #type "." #type " {" NAMES_##columns \
-                 "}, %0, %1, 1, 1, 1, 0, 0;"                                                             \
+#define PTX_f16 ".f16"
+#define PTX_bf16 ".bf16"
+#define PTX_i8 ".s8"
+#define PTX_u8 ".u8"
+#if INTEGERS
+#define SUM(x) "+r"(x)
+#define DEPTH_AND_SUM "k32.s32"
+#define MODIFIERS "1"
+#else
+#define SUM(x) "+f"(x)
+#define DEPTH_AND_SUM "k16.f32"
+#define MODIFIERS "1, 1, 1, 0, 0"
+#endif
+#define SPELL_MULTIPLY(columns, left, right)                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns DEPTH_AND_SUM PTX_##left PTX_##right " {" \
+                 NAMES_##columns "}, %0, %1, " MODIFIERS ";"                                           \
                  : "+l"(a), "+l"(b), SUMS_##columns)
-#define MULTIPLY(columns, type) SPELL_MULTIPLY(columns, type)
+#define MULTIPLY(columns, left, right) SPELL_MULTIPLY(columns, left, right)
 
 // Starts adding the products of COUNT slabs to the sums.
 template <u32 COUNT> DEVICE void start_multiplying(Sums& sums, const char* slabs) {
-    // A step of 16 in depth is 32 bytes, and descriptors count in units of 16 bytes.
+    // An instruction takes 32 bytes of depth, and descriptors count in units of 16 bytes.
     const u64 left = matrix_descriptor(slabs + sums.first_row / 64 * 64 * ROW_BYTES) + 2 * sums.layer;
     const u64 right = matrix_descriptor(slabs + LEFT_BYTES + sums.first_column * ROW_BYTES) + 2 * sums.layer;
     auto& d = sums.blocks[0];
@@ -44,7 +57,7 @@ template <u32 COUNT> DEVICE void start_multiplying(Sums& sums, const char* slabs
     UNROLL for (u32 turn = 0; turn < 4 * COUNT; turn += WARPS_DEEP) {
         const u32 offset = turn / 4 * (SLAB_BYTES / 16) + turn % 4 * 2;
         u64 a = left + offset, b = right + offset;
-        MULTIPLY(INSTRUCTION_COLUMNS, Half);
+        MULTIPLY(INSTRUCTION_COLUMNS, LeftElement, RightElement);
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
@@ -53,5 +66,5 @@ template <u32 COUNT> DEVICE void start_multiplying(Sums& sums, const char* slabs
 template <int PENDING> DEVICE void finish_multiplying(Sums& sums) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     // The compiler must not read a sum before the wait.
-    if (PENDING == 0) UNROLL for (u32 j = 0; j < WARP_COLUMNS / 8; j++) EACH(4) asm volatile("" : "+f"(sums.blocks[0][j][e])::"memory");
+    if (PENDING == 0) UNROLL for (u32 j = 0; j < WARP_COLUMNS / 8; j++) EACH(4) asm volatile("" : SUM(sums.blocks[0][j][e])::"memory");
 }

@@ -19,38 +19,38 @@ DEVICE void take_turn() {
 DEVICE u32 loader_index() { return thread_index() - (THREADS - LOADERS); }
 DEVICE bool has_depth(const Arguments& args, Offset k) { return DEPTH % (SLAB_DEPTH * SPLIT * STAGE_SLABS) == 0 || k < DEPTH; }
 
-// Starts copying LINES rows of a slab. `chunk(row, k, real)` gives the address of a row's elements from 8k on.
+// Starts copying LINES rows of a slab. `chunk(row, k, real)` gives the address of a row's elements from chunk k on.
 // A rehearsal only works out the addresses, so that the real thing finds most of that done.
 template <u32 LINES, bool REHEARSE = false, class Chunk>
 DEVICE void copy_rows(const Arguments& args, char* to, Offset slab, Chunk chunk) {
-    const Offset k = slab * CHUNK + loader_index() % CHUNK;
-    UNROLL for (u32 first = 0; first < LINES; first += LOADERS / CHUNK) {
-        const u32 row = first + loader_index() / CHUNK;
-        if (first + LOADERS / CHUNK > LINES && row >= LINES) break;
+    const Offset k = slab * ROW_CHUNKS + loader_index() % ROW_CHUNKS;
+    UNROLL for (u32 first = 0; first < LINES; first += LOADERS / ROW_CHUNKS) {
+        const u32 row = first + loader_index() / ROW_CHUNKS;
+        if (first + LOADERS / ROW_CHUNKS > LINES && row >= LINES) break;
         bool real = has_depth(args, k * CHUNK);
-        const Half* from = chunk(row, k, real);
-        if (!REHEARSE) copy_async(to + swizzled(loader_index() / CHUNK, loader_index() % CHUNK) + first * ROW_BYTES, from, real);
+        const void* from = chunk(row, k, real);
+        if (!REHEARSE) copy_async(to + swizzled(loader_index() / ROW_CHUNKS, loader_index() % ROW_CHUNKS) + first * ROW_BYTES, from, real);
         else settle(from);
     }
 }
 
 // Computes LINES rows of a slab. `line(row)` gives the operand's row or column, which must exist.
-template <class Operand, u32 LINES, class Line>
+template <class Operand, class Element, u32 LINES, class Line>
 DEVICE void compute_rows(const Arguments& args, char* to, Offset batch, Offset slab, Line line) {
-    constexpr u32 VECTORS = CHUNK / DEPTH_WIDTH, TURNS = (LINES * CHUNK + LOADERS - 1) / LOADERS;
+    constexpr u32 VECTORS = CHUNK / DEPTH_WIDTH, TURNS = (LINES * ROW_CHUNKS + LOADERS - 1) / LOADERS;
     // Single elements are not neighbours along the depth, so neighbouring threads take neighbouring rows instead.
     // With a thread for each row, all arithmetic on the depth then folds to constants.
     const auto row = [](u32 turn) {
         return LINES == LOADERS && DEPTH_WIDTH == 1 ? loader_index()
                : DEPTH_WIDTH == 1                   ? (turn * LOADERS + loader_index()) % LINES
-                                                    : (turn * LOADERS + loader_index()) / CHUNK;
+                                                    : (turn * LOADERS + loader_index()) / ROW_CHUNKS;
     };
     const auto chunk = [](u32 turn) {
         return LINES == LOADERS && DEPTH_WIDTH == 1 ? turn
                : DEPTH_WIDTH == 1                   ? (turn * LOADERS + loader_index()) / LINES
-                                                    : loader_index() % CHUNK;
+                                                    : loader_index() % ROW_CHUNKS;
     };
-    const auto exists = [](u32 turn) { return (turn + 1) * LOADERS <= LINES * CHUNK || turn * LOADERS + loader_index() < LINES * CHUNK; };
+    const auto exists = [](u32 turn) { return (turn + 1) * LOADERS <= LINES * ROW_CHUNKS || turn * LOADERS + loader_index() < LINES * ROW_CHUNKS; };
     const auto depth = [&](u32 turn, u32 vector) { return slab * SLAB_DEPTH + chunk(turn) * CHUNK + vector * DEPTH_WIDTH; };
 
     Operand operands[TURNS][VECTORS];
@@ -62,13 +62,13 @@ DEVICE void compute_rows(const Arguments& args, char* to, Offset batch, Offset s
     }
     UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
         if (!exists(turn)) continue;
-        float elements[CHUNK];
+        Sum elements[CHUNK];
         UNROLL for (u32 vector = 0; vector < VECTORS; vector++) {
-            float values[DEPTH_WIDTH];
+            Sum values[DEPTH_WIDTH];
             operands[turn][vector].evaluate(args, values);
             EACH(DEPTH_WIDTH) elements[vector * DEPTH_WIDTH + e] = has_depth(args, depth(turn, vector)) ? values[e] : 0;
         }
-        store_pack<CHUNK>((Half*)(to + swizzled(row(turn), chunk(turn))), elements);
+        store_pack<CHUNK>((Element*)(to + swizzled(row(turn), chunk(turn))), elements);
     }
 }
 
@@ -80,7 +80,7 @@ template <bool REHEARSE = false> DEVICE void load_left(const Arguments& args, co
     });
 #else
     if (REHEARSE) return;
-    compute_rows<Left, TILE_ROWS>(args, to, tile.batch, slab, [&](u32 row) { return tile.has_row(args, row) ? tile.first_row + row : 0; });
+    compute_rows<Left, LeftElement, TILE_ROWS>(args, to, tile.batch, slab, [&](u32 row) { return tile.has_row(args, row) ? tile.first_row + row : 0; });
 #endif
 }
 
@@ -105,7 +105,7 @@ DEVICE void load_right(const Arguments& args, const Tile& tile, char* to, Offset
         return right_chunk(args, tile.batch, tile.first_column + shuffled_column(row), k, real);
     });
 #else
-    compute_rows<Right, TILE_COLUMNS>(args, to, tile.batch, slab, [&](u32 row) {
+    compute_rows<Right, RightElement, TILE_COLUMNS>(args, to, tile.batch, slab, [&](u32 row) {
         return tile.has_column(args, shuffled_column(row)) ? tile.first_column + shuffled_column(row) : 0;
     });
 #endif

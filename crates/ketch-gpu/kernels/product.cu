@@ -1,4 +1,4 @@
-// Matrix products and convolutions on the matrix units, in the 16-bit type Half with sums in float.
+// Matrix products and convolutions on the matrix units.
 // Every warp both loads and multiplies, and a block makes one tile.
 
 KERNEL(THREADS, BLOCKS) void product(const Arguments args) {

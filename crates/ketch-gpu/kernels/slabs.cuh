@@ -1,10 +1,12 @@
 // How the matrix kernels keep operands in shared memory, and share a tile among warps.
 //
-// A slab is 64 elements of depth: one 128-byte row for each of a tile's rows, then one for each of its columns.
+// Operands are of LeftElement and RightElement: one 16-bit float type, or 8-bit INTEGERS. Their sums are of type Sum.
+// A slab is 128 bytes of depth: one such row for each of a tile's rows, then one for each of its columns.
 // A tile of TILE_ROWS x TILE_COLUMNS is shared by WARPS_DOWN x WARPS_ACROSS warps, WARPS_DEEP times over with
 // each set taking a part of the depth.
 
-constexpr u32 SLAB_DEPTH = 64, ROW_BYTES = 128, CHUNK = 8, BAND = 32;
+constexpr u32 ROW_BYTES = 128, ROW_CHUNKS = 8, BAND = 32;
+constexpr u32 SLAB_DEPTH = ROW_BYTES / sizeof(LeftElement), CHUNK = SLAB_DEPTH / ROW_CHUNKS;
 constexpr u32 LEFT_BYTES = TILE_ROWS * ROW_BYTES, RIGHT_BYTES = TILE_COLUMNS * ROW_BYTES, SLAB_BYTES = LEFT_BYTES + RIGHT_BYTES;
 constexpr u32 WARP_ROWS = TILE_ROWS / WARPS_DOWN, WARP_COLUMNS = TILE_COLUMNS / WARPS_ACROSS;
 
@@ -18,7 +20,7 @@ DEVICE u32 shuffled_column(u32 row) { return row / BAND * BAND + row % 8 / 2 * 8
 // A warp's part of the tile, as blocks of 16 x 8 sums with four in each lane.
 struct Sums {
     static constexpr u32 RUNS = WARP_ROWS / 8 * (WARP_COLUMNS / BAND);
-    float blocks[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
+    Sum blocks[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
     u32 first_row, first_column, layer;
 
     DEVICE Sums(u32 warp)
@@ -34,7 +36,7 @@ struct Sums {
     // A lane's sums form runs of eight neighbouring columns.
     DEVICE u32 row(u32 run) const { return first_row + run % (WARP_ROWS / 8) * 8 + thread_index() % LANES / 4; }
     DEVICE u32 column(u32 run) const { return first_column + run / (WARP_ROWS / 8) * BAND + thread_index() % 4 * 8; }
-    DEVICE float element(u32 run, u32 e) const {
+    DEVICE Sum element(u32 run, u32 e) const {
         const u32 down = run % (WARP_ROWS / 8), band = run / (WARP_ROWS / 8);
         return blocks[down / 2][band * 4 + e / 2][down % 2 * 2 + e % 2];
     }

@@ -4,9 +4,6 @@
 // groups of FAN runs. A launch keeps only the first KEPT entries of each run that it makes, in KEYS and POSITIONS,
 // since no later entry can be wanted. The LAST launch makes one run, and gives its positions to `Result`.
 
-typedef Choice<sizeof(Number) == 8, u64, u32>::Type Key;
-constexpr Key TOP_BIT = (Key)1 << (8 * sizeof(Key) - 1);
-
 // No two are equal, which makes the sort stable and gives each entry a rank of its own.
 struct Entry {
     Key key;
@@ -21,11 +18,7 @@ struct Entry {
 DEVICE void keep(const Arguments& args, Offset run, Offset rank, const Entry& entry) {
     if (rank >= KEPT) return;
 #if LAST
-    Result result;
-    result.locate(args, run, rank);
-    result.fetch(args);
-    const i64 positions[1] = {(i64)entry.position};
-    result.store(args, positions);
+    store_element<Result>(args, (i64)entry.position, run, rank);
 #else
     KEYS[run * KEPT + rank] = entry.key;
     POSITIONS[run * KEPT + rank] = entry.position;
@@ -33,16 +26,6 @@ DEVICE void keep(const Arguments& args, Offset run, Offset rank, const Entry& en
 }
 
 #if !MERGE
-
-// Unsigned integers in the order of the numbers, with both zeros equal and NaN largest.
-DEVICE Key key_of(Number x) {
-#if IS_FLOAT
-    const Key bits = reinterpret<Key>(x);
-    return x != x ? ~(Key)0 : x < 0 ? ~bits : bits | TOP_BIT;
-#else
-    return (Key)x ^ (IS_SIGNED<Number> ? TOP_BIT : 0);
-#endif
-}
 
 // A bitonic network in shared memory, with a thread for each pair. A block takes as many runs as fill it.
 KERNEL(THREADS, 1) void sort(const Arguments args) {
@@ -57,12 +40,8 @@ KERNEL(THREADS, 1) void sort(const Arguments args) {
         // What lies past the end of a row comes last, by its position.
         Key key = ~(Key)0;
         if (row < ROWS && position < LENGTH) {
-            Term term;
-            Number values[1];
-            term.locate(args, row, position);
-            term.fetch(args);
-            term.evaluate(args, values);
-            key = DESCENDING ? ~key_of(values[0]) : key_of(values[0]);
+            key = key_of(element_of<Term, Number>(args, row, position));
+            if (DESCENDING) key = ~key;
         }
         entries[slot] = {key, position};
     }

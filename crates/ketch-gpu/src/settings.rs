@@ -60,6 +60,11 @@ impl Settings {
         }
     }
 
+    /// Whether the dialect multiplies matrices of 8-bit integers. On NVIDIA GPUs, that came with float16.
+    pub(crate) fn has_byte_matrices(&self) -> bool {
+        !self.arch.is_amd() && self.arch.has_f16_matrices()
+    }
+
     /// The time of a kernel that does little but move this many bytes.
     pub(crate) fn streaming_microseconds(&self, bytes: f64) -> f64 {
         1.2 + bytes / (20e3 * self.multiprocessors as f64)

@@ -5,8 +5,8 @@ use half::{bf16, f16};
 use ketch_ir::{DType, Result, Tensor};
 use rayon::prelude::*;
 
-/// The depth of one slab of a matrix kernel's operand: 128 bytes.
-pub const SLAB_DEPTH: usize = 64;
+/// The depth of one slab of a matrix kernel's operand.
+pub const SLAB_BYTES: usize = 128;
 /// Columns are shuffled within bands of this many.
 pub const BAND: usize = 32;
 
@@ -15,9 +15,11 @@ pub const BAND: usize = 32;
 pub enum Packing {
     /// Row-major, with one axis moved innermost.
     Dense { dtype: DType, inner: usize },
-    /// The right operand of a matrix kernel, exactly as it will lie in shared memory: `[batch][slab][column][64]`,
+    /// The right operand of a matrix kernel, exactly as it will lie in shared memory: `[batch][slab][column][128 bytes]`,
     /// padded with zeros, with columns in the order of `shuffled_column` and chunks as `swizzled` puts them.
     Slabs { dtype: DType, matrix: Matrix },
+    /// Copies of a scalar.
+    Repeated { dtype: DType, count: usize },
 }
 
 /// Reads a tensor as a stack of matrices. Each axis is a size and a stride in elements.
@@ -30,8 +32,8 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    fn slabs(&self) -> usize {
-        (self.depth[0].0 * self.depth[1].0).div_ceil(SLAB_DEPTH)
+    fn slabs(&self, element_bytes: usize) -> usize {
+        (self.depth[0].0 * self.depth[1].0 * element_bytes).div_ceil(SLAB_BYTES)
     }
 
     fn padded_columns(&self) -> usize {
@@ -49,7 +51,8 @@ pub struct Weights {
 impl Weights {
     /// The element type of the packed form.
     pub fn dtype(&self) -> DType {
-        let (Packing::Dense { dtype, .. } | Packing::Slabs { dtype, .. }) = self.packing;
+        let (Packing::Dense { dtype, .. } | Packing::Slabs { dtype, .. } | Packing::Repeated { dtype, .. }) =
+            self.packing;
         dtype
     }
 
@@ -57,7 +60,10 @@ impl Weights {
     pub fn bytes(&self) -> usize {
         match &self.packing {
             Packing::Dense { dtype, .. } => self.tensor.len() * dtype.bytes(),
-            Packing::Slabs { matrix, .. } => matrix.batch.0 * matrix.slabs() * matrix.padded_columns() * SLAB_DEPTH * 2,
+            Packing::Slabs { dtype, matrix } => {
+                matrix.batch.0 * matrix.slabs(dtype.bytes()) * matrix.padded_columns() * SLAB_BYTES
+            }
+            Packing::Repeated { dtype, count } => count * dtype.bytes(),
         }
     }
 
@@ -67,9 +73,13 @@ impl Weights {
             Packing::Dense { dtype, inner } => moved_innermost(&narrowed(&self.tensor, *dtype)?, *inner),
             Packing::Slabs { dtype, matrix } => {
                 let narrow = narrowed(&self.tensor, *dtype)?;
-                let mut packed = Tensor::zeros(*dtype, &[self.bytes() / 2])?;
-                pack_slabs(matrix, bytemuck::cast_slice(narrow.bytes()), bytemuck::cast_slice_mut(packed.bytes_mut()));
+                let mut packed = Tensor::zeros(*dtype, &[self.bytes() / dtype.bytes()])?;
+                let pack = if dtype.bytes() == 1 { pack_slabs::<u8> } else { pack_slabs::<u16> };
+                pack(matrix, narrow.bytes(), packed.bytes_mut());
                 Ok(packed)
+            }
+            Packing::Repeated { dtype, count } => {
+                Tensor::from_bytes(*dtype, &[*count], &self.tensor.bytes().repeat(*count))
             }
         }
     }
@@ -115,18 +125,20 @@ fn shuffled_column(row: usize) -> usize {
     row / BAND * BAND + row % 8 / 2 * 8 + row % BAND / 8 * 2 + row % 2
 }
 
-fn pack_slabs(matrix: &Matrix, from: &[u16], to: &mut [u16]) {
+fn pack_slabs<T: bytemuck::Pod + Send + Sync>(matrix: &Matrix, from: &[u8], to: &mut [u8]) {
+    let (from, to): (&[T], &mut [T]) = (bytemuck::cast_slice(from), bytemuck::cast_slice_mut(to));
+    let (slabs, slab_depth) = (matrix.slabs(size_of::<T>()), SLAB_BYTES / size_of::<T>());
     let [(outer, outer_stride), (inner, inner_stride)] = matrix.depth;
-    to.par_chunks_mut(matrix.padded_columns() * SLAB_DEPTH).enumerate().for_each(|(number, slab)| {
-        let (batch, first) = (number / matrix.slabs(), number % matrix.slabs() * SLAB_DEPTH);
-        let depths = first..(first + SLAB_DEPTH).min(outer * inner);
+    to.par_chunks_mut(matrix.padded_columns() * slab_depth).enumerate().for_each(|(number, slab)| {
+        let (batch, first) = (number / slabs, number % slabs * slab_depth);
+        let depths = first..(first + slab_depth).min(outer * inner);
         let offsets: Vec<_> =
             depths.map(|k| batch * matrix.batch.1 + k / inner * outer_stride + k % inner * inner_stride).collect();
-        for (row, elements) in slab.chunks_exact_mut(SLAB_DEPTH).enumerate() {
+        for (row, elements) in slab.chunks_exact_mut(slab_depth).enumerate() {
             let column = shuffled_column(row);
             if column < matrix.columns.0 {
                 for (k, offset) in offsets.iter().enumerate() {
-                    elements[k ^ (row % 8 * 8)] = from[offset + column * matrix.columns.1];
+                    elements[k ^ (row % 8 * slab_depth / 8)] = from[offset + column * matrix.columns.1];
                 }
             }
         }

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod matching;
+mod quantized;
 mod rewriter;
 mod rules;
 mod siblings;
@@ -15,9 +16,8 @@ use ketch_ir::{Error, Graph, Result, verify};
 use rewriter::{Rewriter, Rule, without_dead_code};
 use rules::{affine, attention, concat, norms};
 
-/// The passes in order, each with the rules that it adds to those that are [`rules::ALWAYS`] applied.
+/// The passes after the first, in order, each with the rules that it adds to those that are [`rules::ALWAYS`] applied.
 const PASSES: &[(&str, &[Rule])] = &[
-    ("simplify", &[]),
     ("find norms and attention", &[norms::normalize, attention::attention, attention::shared_heads]),
     ("fold scales", &[affine::as_scale_or_shift, affine::scale, affine::shift, concat::flatten]),
 ];
@@ -27,9 +27,10 @@ const PASSES: &[(&str, &[Rule])] = &[
 /// Afterwards a constant operand of `Add`, `Mul`, `Max` or `Min` is the second, a `Broadcast` comes after the views
 /// and elementwise work that can go before it, and constant weights of a product are a plain `Constant`.
 pub fn optimize(graph: &Graph) -> Result<Graph> {
-    PASSES.iter().try_fold(without_dead_code(graph)?, |graph, (name, rules)| {
-        checked(name, &graph, |graph| Rewriter::new(graph, rules).copy_all())
-    })
+    let simple = checked("simplify", &without_dead_code(graph)?, quantized::integer_products)?;
+    PASSES
+        .iter()
+        .try_fold(simple, |graph, (name, rules)| checked(name, &graph, |graph| Rewriter::new(graph, rules).copy_all()))
 }
 
 /// Joins the products that read one value into one wider product followed by slices. It takes an optimized graph.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use ketch_cpu::reference;
-use ketch_ir::{DType, Element, Graph, Tensor, with_element};
+use ketch_ir::{DType, Element, Graph, Op, Tensor, TensorType, with_element};
 
 use crate::generate::generate;
 use crate::{Recipe, compare, tolerance};
@@ -35,6 +35,40 @@ impl Case {
     /// A graph in its text form, with inputs from [`random_tensor`].
     pub fn from_text(text: &str) -> Self {
         Self::from_graph(text.parse().unwrap_or_else(|error| panic!("{error}\n{text}")))
+    }
+
+    /// The same, but inputs whose names start with `w` become small constants.
+    pub fn with_weights(text: &str) -> Self {
+        let mut seeds = 0..;
+        Self::with_inputs(text, |is_weight, ty| {
+            if !is_weight {
+                return random_tensor(seeds.next().unwrap_or_default(), ty.dtype, &ty.shape.hints());
+            }
+            let mut rng = Rng::with_seed(99);
+            tensor_from(ty.dtype, &ty.shape.hints(), || (rng.f64() * 2.0 - 1.0) / 8.0)
+        })
+    }
+
+    /// A graph in its text form, whose inputs `make` fills. It is told which are weights, by a name that starts with
+    /// `w`, and those become constants.
+    pub fn with_inputs(text: &str, mut make: impl FnMut(bool, &TensorType) -> Tensor) -> Self {
+        let written: Graph = text.parse().unwrap_or_else(|error| panic!("{error}\n{text}"));
+        let (mut graph, mut inputs) = (Graph::new(written.scope().clone()), Vec::new());
+        for node in written.values().map(|value| &written[value]) {
+            match node.op {
+                Op::Input(position) if written.inputs()[position].0.starts_with('w') => {
+                    Ok(graph.constant(make(true, &node.ty)))
+                }
+                Op::Input(position) => {
+                    inputs.push(make(false, &node.ty));
+                    graph.add_input(&written.inputs()[position].0, node.ty.clone())
+                }
+                _ => graph.push(node.op.clone(), &node.inputs, node.ty.clone()),
+            }
+            .expect("it was valid as written");
+        }
+        written.outputs().iter().for_each(|(name, value)| graph.add_output(name, *value));
+        Self::new(0, graph, inputs)
     }
 
     /// A graph with inputs from [`random_tensor`].

@@ -13,7 +13,9 @@
 mod case;
 mod compare;
 mod generate;
+mod recurrent;
 
 pub use case::{Case, check_random_graphs, random_tensor, seeds};
 pub use compare::{compare, tolerance};
 pub use generate::{Family, Recipe};
+pub use recurrent::recurrent_layers;

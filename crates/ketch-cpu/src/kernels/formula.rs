@@ -217,6 +217,7 @@ impl Source<'_> {
             DType::F16 => convert!(f16),
             DType::Bf16 => convert!(bf16),
             DType::I8 => convert!(i8),
+            DType::I16 => convert!(i16),
             DType::I32 => {
                 let integers: &[i32] = bytemuck::cast_slice(self.bytes);
                 rows.for_each(|(start, row)| gather(integers, start, across, row, |value| value as f32));

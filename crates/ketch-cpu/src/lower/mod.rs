@@ -4,7 +4,7 @@ mod layers;
 
 use std::collections::HashMap;
 
-use ketch_ir::{DType, Graph, Op, Origin, PadMode, Result, Tensor, Value};
+use ketch_ir::{Binary, DType, Graph, Op, Origin, PadMode, Result, Tensor, Value};
 
 use crate::fuse::{Groups, Readers, is_single};
 use crate::kernels::{Formula, Kernel, Load, Map};
@@ -15,6 +15,7 @@ use crate::view::{View, row_major};
 struct Lowering<'a> {
     graph: &'a Graph,
     groups: &'a Groups,
+    users: Vec<Vec<Value>>,
     plan: Plan,
     views: HashMap<Value, View>,
     /// The element type of each tensor buffer.
@@ -37,6 +38,7 @@ pub fn lower(graph: &Graph) -> Result<Plan> {
     let mut l = Lowering {
         graph,
         groups,
+        users: graph.users(),
         plan: Plan::default(),
         views: HashMap::new(),
         dtypes: Vec::new(),
@@ -83,6 +85,7 @@ impl Lowering<'_> {
                 x.reshaped(&shape).or_else(|| self.copy(&x, &x.order_for(&shape)).reshaped(&shape))
             }
             Op::Reshape => x.reshaped(&shape),
+            Op::MatMul | Op::Conv { .. } if self.is_quantized_product(value) => self.layer(value)?,
             _ if !single => None,
             Op::Concat(axis) => Some(self.concat(&node.inputs, *axis, &shape)),
             Op::Pad { before, mode: PadMode::Constant } => {
@@ -97,6 +100,22 @@ impl Lowering<'_> {
             _ => self.layer(value)?,
         };
         Ok(view.unwrap_or_else(|| self.reference(value)))
+    }
+
+    /// Whether the node sums products of small integers only for them to become float32, perhaps after a bias. It can
+    /// then sum in float32, which is exact up to 2^24 and beyond that rounds about as the conversion would.
+    fn is_quantized_product(&self, value: Value) -> bool {
+        let graph = self.graph;
+        let is_small = |&input: &Value| matches!(graph.dtype(input), DType::I8 | DType::U8 | DType::I16);
+        let all_users = |value: Value, test: &dyn Fn(Value) -> bool| {
+            graph.outputs().iter().all(|output| output.1 != value)
+                && self.users[value.index()].iter().all(|&user| test(user))
+        };
+        let converts = |user: Value| graph[user].op == Op::Cast && graph.dtype(user) == DType::F32;
+        let adds_bias = |user: Value| graph[user].op == Op::Binary(Binary::Add) && all_users(user, &converts);
+        graph.dtype(value) == DType::I32
+            && graph[value].inputs.iter().all(is_small)
+            && all_users(value, &|user| converts(user) || adds_bias(user))
     }
 
     fn shape(&self, value: Value) -> Vec<usize> {

@@ -2,7 +2,7 @@
 
 use ketch_cpu::Program;
 use ketch_ir::{Result, Tensor};
-use ketch_testing::{Case, Family, Recipe, check_random_graphs};
+use ketch_testing::{Case, Family, Recipe, check_random_graphs, recurrent_layers};
 
 /// Runs twice, since the second run finds what the first left in memory.
 fn on_cpu(case: &Case) -> Result<Vec<Tensor>> {
@@ -28,6 +28,14 @@ fn layers_that_span_many_tiles() {
     let families =
         [View, Elementwise, Concat, Reduce, Softmax, Normalize, Pool, MatMul, Conv, ConvTranspose, Attention];
     check_random_graphs(150, &Recipe { steps: 4, largest: 1 << 17, ..Recipe::of(&families) }, on_cpu);
+}
+
+#[test]
+fn every_recurrent_cell() {
+    recurrent_layers().for_each(|case| case.check(on_cpu));
+    let mut case = recurrent_layers().next().unwrap();
+    case.inputs[2] = Tensor::new(&[1], &[-1i64]).unwrap();
+    assert!(on_cpu(&case).unwrap_err().to_string().contains("length is out of range: 10 of 9 steps"));
 }
 
 #[test]

@@ -1,10 +1,12 @@
 //! Finds where a value's elements lie, looking through the nodes that only move data.
 
-use ketch_ir::{DType, Graph, Op, PadMode, Value};
+use ketch_ir::{DType, Graph, Op, PadMode, Tensor, Value};
 
 use super::views::operand_coordinates;
 use super::{Index, Source, Within};
+use crate::memory::Place;
 use crate::plan::Region;
+use crate::weights::Packing;
 
 /// An element in memory.
 #[derive(Clone, Debug)]
@@ -69,27 +71,43 @@ impl Source<'_, '_> {
         }
     }
 
-    /// Everywhere that the element may lie, or `None` if it must be computed. Where no piece holds, it is zero.
+    /// Everywhere that the element may lie, or `None` if it must be computed. The first piece that holds has it,
+    /// and where none does it is zero.
     fn pieces(&mut self, value: Value, at: &[Index], conditions: &[Within]) -> Option<Vec<Piece>> {
         if let Some(location) = self.locate(value, at) {
             return Some(vec![Piece { conditions: conditions.to_vec(), location }]);
         }
         let graph = self.memory.graph;
         let node = &graph[value];
-        let is_zero =
-            |fill: Value| graph.as_constant(fill).is_some_and(|fill| fill.bytes().iter().all(|&byte| byte == 0));
         match node.op {
             _ if node.op.is_view() => self.pieces(node.inputs[0], &operand_coordinates(graph, value, at), conditions),
-            Op::Pad { mode: PadMode::Constant, .. } if !is_zero(node.inputs[1]) => None,
             Op::Concat(_) | Op::Pad { mode: PadMode::Constant, .. } => {
                 let mut pieces = Vec::new();
                 for part in parts(graph, value, at) {
                     pieces.extend(self.pieces(part.value, &part.at, &[conditions, &part.conditions].concat())?);
                 }
+                if let Op::Pad { .. } = node.op {
+                    let fill = graph.as_constant(node.inputs[1])?;
+                    if fill.bytes().iter().any(|&byte| byte != 0) {
+                        pieces
+                            .push(Piece { conditions: conditions.to_vec(), location: self.padding(value, fill, at)? });
+                    }
+                }
                 Some(pieces)
             }
             _ => None,
         }
+    }
+
+    /// A place among many copies of a padding's constant. Spreading the reads keeps them from queueing for one line.
+    fn padding(&mut self, padded: Value, fill: &Tensor, at: &[Index]) -> Option<Location> {
+        const COUNT: usize = 1 << 14;
+        let (graph, dtype) = (self.memory.graph, fill.dtype());
+        let region = self.memory.constant(graph[padded].inputs[1], fill, Packing::Repeated { dtype, count: COUNT });
+        let inner = at.iter().position(|index| index.vector_start().is_some())?;
+        let place = Place { buffer: region.buffer, dtype, shape: graph.shape(padded).clone(), inner };
+        let location = self.memory.locate_in(&place, at);
+        Some(Location { offset: location.offset.remainder(&COUNT.into()), ..location })
     }
 
     /// The pieces of a vector of `dtype` that can be copied as 16 aligned bytes, with each one's first offset.
@@ -103,11 +121,11 @@ impl Source<'_, '_> {
         self.pieces(value, at, conditions).filter(|pieces| !pieces.is_empty())?.into_iter().map(chunk).collect()
     }
 
-    /// Defines `const Half* name(args, coordinates..., bool& real)`, which gives a chunk's address. Where the chunk
+    /// Defines `const void* name(args, coordinates..., bool& real)`, which gives a chunk's address. Where the chunk
     /// is zeros it clears `real`, and the address means nothing.
     pub fn define_address(&mut self, name: &str, coordinates: &[&str], pieces: &[Piece]) {
         let parameters: String = coordinates.iter().map(|name| format!("Offset {name}, ")).collect();
-        let mut text = format!("DEVICE const Half* {name}(const Arguments& args, {parameters}bool& real) {{\n");
+        let mut text = format!("DEVICE const void* {name}(const Arguments& args, {parameters}bool& real) {{\n");
         let (mut address, mut any) = (String::new(), Vec::new());
         for (number, Piece { conditions, location }) in pieces.iter().enumerate() {
             text += &format!("    const bool in{number} = {};\n", self.condition(conditions));

@@ -303,6 +303,12 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
         self.define(name, coordinates, &method);
     }
 
+    /// Defines the struct, with an `evaluate` that gives a value's elements at `at`.
+    pub fn define_value(mut self, name: &str, coordinates: &[&str], value: Value, at: &[Index]) {
+        let (code, dtype) = (self.value(value, at, &[]), self.source.memory.graph.dtype(value));
+        self.define_operand(name, coordinates, dtype, &code);
+    }
+
     /// Defines the struct, with a `run` that does the stores made so far.
     pub fn define_stores(self, name: &str, coordinates: &[&str]) {
         self.define(name, coordinates, "run(const Arguments& args)");

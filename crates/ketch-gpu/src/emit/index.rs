@@ -53,6 +53,11 @@ impl Index {
         Self::variable(name, Kind::Coordinate, size)
     }
 
+    /// A named coordinate for each of the first axes of a shape.
+    pub fn coordinates(names: &[&str], shape: &[Dim]) -> Vec<Self> {
+        names.iter().zip(shape).map(|(name, size)| Self::coordinate(name, size)).collect()
+    }
+
     /// The positions of a vector of `width` elements, where `name` counts whole vectors along an axis of `size`.
     pub fn vector(name: &str, size: &Dim, width: usize) -> Self {
         Self::coordinate(name, &size.floor_div(width)) * width + Self::element(width)

@@ -1,8 +1,8 @@
 //! Gives each anchor the elementwise nodes that follow it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use ketch_ir::{Graph, Op, Value};
+use ketch_ir::{Binary, DType, Graph, Op, Value};
 
 use super::{Group, Uses, is_anchor, is_rearrangement};
 
@@ -48,5 +48,28 @@ pub(super) fn grow(graph: &Graph, uses: &Uses) -> Vec<Group> {
         }
         group.epilogue.push(value);
     }
+    groups.values_mut().for_each(|group| leave_bytes_narrow(graph, uses, group));
     groups.into_values().collect()
+}
+
+/// Where an epilogue ends by widening 8-bit integers again, it stores those, and their readers do the rest.
+fn leave_bytes_narrow(graph: &Graph, uses: &Uses, group: &mut Group) {
+    let mut widened = HashSet::new();
+    for &member in &group.epilogue {
+        let node = &graph[member];
+        let is_cheap = match (&node.op, &node.inputs[..]) {
+            (Op::Cast, &[x]) => matches!(graph.dtype(x), DType::I8 | DType::U8) && node.ty.dtype.bytes() > 1,
+            (Op::Binary(Binary::Sub | Binary::Mul), &[x, y]) => widened.contains(&x) && graph[y].op == Op::Broadcast,
+            _ => false,
+        };
+        widened.extend(is_cheap.then_some(member));
+    }
+    for position in (0..group.epilogue.len()).rev() {
+        let member = group.epilogue[position];
+        let is_needed = uses.outputs.contains(&member)
+            || uses.users[member.index()].iter().any(|user| group.epilogue[position..].contains(user));
+        if widened.contains(&member) && !is_needed {
+            group.epilogue.remove(position);
+        }
+    }
 }

@@ -46,9 +46,11 @@ pub(super) fn limit(
             continue;
         }
         let operands = || node.inputs.iter().map(|input| trees[input.index()]);
+        // Converting a byte is paid for by the narrow load.
+        let is_free = node.op.is_view() || (node.op == Op::Cast && graph.dtype(node.inputs[0]).bytes() == 1);
         let tree = Tree {
             nodes: 1 + operands().map(|tree| tree.nodes).sum::<usize>(),
-            cost: usize::from(!node.op.is_view()) + operands().map(|tree| tree.cost).sum::<usize>(),
+            cost: usize::from(!is_free) + operands().map(|tree| tree.cost).sum::<usize>(),
             reshapes: usize::from(node.op == Op::Reshape) + operands().map(|tree| tree.reshapes).max().unwrap_or(0),
         };
         let users = &uses.users[value.index()];

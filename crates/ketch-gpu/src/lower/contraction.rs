@@ -1,12 +1,14 @@
 //! Sees every kind of matrix product and convolution as a stack of plain matrix products.
 
-use ketch_ir::{Dim, Graph, Op, Reduce, Shape, Value, Window};
+use ketch_ir::{DType, Dim, Graph, Op, Reduce, Shape, Value, Window};
 
 use super::Lowering;
+use super::integer::is_byte;
 use crate::emit::scalar::identity;
 use crate::emit::{Fused, Index, Source, Within};
 use crate::fuse::Group;
 use crate::plan::Step;
+use crate::settings::Settings;
 use crate::weights::Matrix;
 
 /// The coordinates that kernels pass to a product's operands and result.
@@ -37,7 +39,7 @@ pub enum Side {
 }
 
 impl<'g> Contraction<'g> {
-    fn new(graph: &'g Graph, value: Value) -> Self {
+    pub fn new(graph: &'g Graph, value: Value) -> Self {
         let node = &graph[value];
         let (left, right, shape) = (node.inputs[0], node.inputs[1], &node.ty.shape);
         let (batch, columns, depth) = match &node.op {
@@ -59,6 +61,20 @@ impl<'g> Contraction<'g> {
         match &self.graph[self.value].op {
             Op::Conv { window, .. } | Op::ConvTranspose { window, .. } => Some(window),
             _ => None,
+        }
+    }
+
+    /// Whether it has too few rows or columns to fill a tile. That is assumed, since the wrong kernel is very slow.
+    pub fn is_thin(&self) -> bool {
+        self.columns.less_than(if self.batch == 1 { 3 } else { 5 }) || self.rows.less_than(3)
+    }
+
+    /// The types in which the matrix units would take the operands, if they can.
+    fn matrix_types(&self, settings: &Settings) -> Option<[DType; 2]> {
+        let (sums, operands) = (self.graph.dtype(self.value), [self.left, self.right].map(|x| self.graph.dtype(x)));
+        match sums {
+            DType::I32 => (settings.has_byte_matrices() && operands.into_iter().all(is_byte)).then_some(operands),
+            _ => settings.matrix_type(sums).map(|half| [half; 2]),
         }
     }
 
@@ -228,10 +244,9 @@ fn scattering_position(window: &Window, result: &[Index], taps: &[Index], sizes:
 impl Lowering<'_> {
     pub(super) fn contraction(&mut self, group: &Group) -> Vec<Step> {
         let product = Contraction::new(self.graph, group.root);
-        let is_thin = product.rows.hint() <= 2 || product.columns.hint() <= if product.batch == 1 { 2 } else { 4 };
-        match self.memory.settings.matrix_type(self.graph.dtype(group.root)) {
-            _ if is_thin => self.thin_product(group, &product),
-            Some(half) => self.matrix_product(group, product, half),
+        match product.matrix_types(&self.memory.settings) {
+            _ if product.is_thin() => self.thin_product(group, &product),
+            Some(elements) => self.matrix_product(group, product, elements),
             None => self.plain_product(group, &product),
         }
     }

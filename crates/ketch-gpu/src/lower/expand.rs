@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use ketch_ir::{Binary, Compare, DType, Error, Graph, Node, Op, PadMode, Pool, Reduce, Result, Shape, Tensor, Value};
 
-use super::attention;
+use super::contraction::Contraction;
+use super::{attention, integer};
 use crate::emit::scalar::identity;
-use crate::settings::Settings;
+use crate::settings::{Libraries, Settings};
 
 /// The result has no dead nodes, and only a constant is empty, and only a user's operator reads an empty value.
 pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
@@ -23,6 +24,14 @@ pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
             Op::Attention { scale } if !attention::has_kernel(graph, inputs, settings) => {
                 spelled_attention(graph, inputs, scale)
             }
+            Op::MatMul | Op::Conv { .. } if node.ty.dtype == DType::I32 && settings.has_byte_matrices() => {
+                let wide = graph.push(node.op.clone(), inputs, node.ty.clone())?;
+                if Contraction::new(graph, wide).is_thin() {
+                    return Ok(wide);
+                }
+                Ok(integer::with_byte_operands(graph, wide, settings.libraries == Libraries::Always)?.unwrap_or(wide))
+            }
+            Op::Reduce(reduce @ (Reduce::Max | Reduce::Min), ref axes) => extreme(graph, reduce, inputs[0], axes),
             _ => graph.push(node.op.clone(), inputs, node.ty.clone()),
         }
     })?;
@@ -80,6 +89,18 @@ fn without_empty_operands(graph: &mut Graph, node: &Node, inputs: &[Value]) -> R
         _ => graph.constant(identity(Reduce::Sum, dtype)),
     };
     graph.broadcast(fill, &node.ty.shape)
+}
+
+/// One block finds each extreme, so a few over very many elements go axis by axis.
+fn extreme(graph: &mut Graph, reduce: Reduce, x: Value, axes: &[usize]) -> Result<Value> {
+    const LONGEST: usize = 1 << 14;
+    const FEW: usize = 16;
+    let (sizes, count) = (graph.shape(x).hints(), graph.shape(x).count().hint() as usize);
+    let terms: usize = axes.iter().map(|&axis| sizes[axis]).product();
+    let is_long =
+        |&&last: &&usize| terms > LONGEST && count <= FEW * terms && (FEW..=terms / FEW).contains(&sizes[last]);
+    let x = axes.last().filter(is_long).map_or(Ok(x), |&last| graph.reduce(reduce, x, &[last]))?;
+    graph.reduce(reduce, x, axes)
 }
 
 /// Attention as two products around a softmax.

@@ -5,14 +5,17 @@ mod contraction;
 mod custom;
 mod elementwise;
 mod expand;
+mod integer;
 mod library;
 mod normalize;
 mod product;
 mod product_plain;
+mod recurrent;
 mod reduce;
 mod scan;
 mod scatter;
 mod sort;
+mod suppress;
 mod team;
 mod tile;
 mod tile_cost;
@@ -116,6 +119,10 @@ impl<'g> Lowering<'g> {
             &Op::Scan(reduce, axis) => vec![self.scan(group, reduce, axis)],
             &Op::ArgSort { axis, descending } => vec![self.sort(group, axis, descending)],
             Op::Scatter(sources, combine) => vec![self.scatter(group, sources, *combine)],
+            Op::Recurrent { cell, backward, activations, clip } => {
+                vec![self.recurrent(group, (*cell, backward), activations, *clip)]
+            }
+            Op::Suppress => vec![self.suppress(group)],
             Op::Custom(custom) => self.custom(group.root, custom).map(|()| Vec::new())?,
             Op::Part { .. } => self.part(group.root).into_iter().collect(),
             op if is_anchor(op) => return Err(self.unsupported(group.root, format!("there is no kernel for {op:?}"))),

@@ -39,9 +39,7 @@ impl Lowering<'_> {
         teams.truncate(self.wanted);
         let step = |team| {
             let mut source = self.source(&[]);
-            let mut term = Fused::new(&mut source, rows.width());
-            let code = term.value(x, &at, &[]);
-            term.define_operand("Term", &["row", "item"], dtype, &code);
+            Fused::new(&mut source, rows.width()).define_value("Term", &["row", "item"], x, &at);
             Fused::new(&mut source, rows.width()).define_result(group, &["row", "item"], at.clone());
             define(&mut source);
             source.define_sizes(&[("ELEMENTS", rows.terms())]);

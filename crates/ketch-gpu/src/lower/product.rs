@@ -5,11 +5,12 @@ use ketch_ir::{DType, Op, Unary, Value};
 use super::contraction::{COORDINATES, Contraction, Side};
 use super::tile::{Problem, Tile, Unit};
 use super::{Lowering, vector_width};
+use crate::emit::scalar::computed_type;
 use crate::emit::{Geometry, Piece, Source};
 use crate::fuse::Group;
 use crate::memory::Place;
 use crate::plan::{Cost, Step};
-use crate::weights::Packing;
+use crate::weights::{Packing, SLAB_BYTES};
 
 const SLABS: &str = include_str!("../../kernels/slabs.cuh");
 const MULTIPLY_WARP: &str = include_str!("../../kernels/multiply_warp.cuh");
@@ -19,8 +20,8 @@ const OPERANDS: &str = include_str!("../../kernels/operands.cuh");
 const PIPELINED_KERNEL: &str = include_str!("../../kernels/product_pipelined.cu");
 const KERNEL: &str = include_str!("../../kernels/product.cu");
 
-/// Elements that one asynchronous copy moves.
-const CHUNK: usize = 8;
+/// What one asynchronous copy moves.
+const CHUNK_BYTES: usize = 16;
 /// Loads and arithmetic that take about as long as one more small kernel.
 const KERNEL_WORTH_OF_WORK: f64 = 3e6;
 
@@ -37,41 +38,48 @@ enum Supply {
 /// A product with everything settled but its tile.
 struct Prepared<'a> {
     product: Contraction<'a>,
-    half: DType,
+    /// The types in which the left and the right operand are multiplied. They are equally wide.
+    elements: [DType; 2],
     staged: Vec<(Value, Place)>,
     left: Supply,
     right: Supply,
 }
 
 impl Lowering<'_> {
-    pub(super) fn matrix_product(&mut self, group: &Group, mut product: Contraction<'_>, half: DType) -> Vec<Step> {
+    pub(super) fn matrix_product(
+        &mut self,
+        group: &Group,
+        mut product: Contraction<'_>,
+        elements: [DType; 2],
+    ) -> Vec<Step> {
+        let chunk = chunk_of(elements[0]);
         // An image cut into wide patches has too few channels for a chunk, but its rows of taps serve.
-        product.taps_innermost = vector_width(&product.depth_run(), CHUNK) < CHUNK
+        product.taps_innermost = vector_width(&product.depth_run(), chunk) < chunk
             && product.window().is_some_and(|window| {
-                [&window.size, &window.strides].iter().all(|sizes| sizes.last().is_some_and(|size| size % CHUNK == 0))
+                [&window.size, &window.strides].iter().all(|sizes| sizes.last().is_some_and(|size| size % chunk == 0))
             });
         let mut staged = Vec::new();
-        let left = self.supply(&product, Side::Left, half, &mut staged);
+        let left = self.supply(&product, Side::Left, elements[0], &mut staged);
         let right = match self.graph.as_constant(product.right) {
             Some(_) => Supply::Packed,
-            None => self.supply(&product, Side::Right, half, &mut staged),
+            None => self.supply(&product, Side::Right, elements[1], &mut staged),
         };
         let problem = Problem {
             batch: product.batch.hint() as usize,
             rows: product.rows.hint() as usize,
             columns: product.columns.hint() as usize,
-            depth: product.depth.hint() as usize,
+            slabs: (product.depth.hint() as usize * elements[0].bytes()).div_ceil(SLAB_BYTES),
             rows_vary: product.rows.as_fixed().is_none(),
             depth_varies: product.depth.as_fixed().is_none(),
             has_weights: matches!(right, Supply::Packed),
             computed_width: [&left, &right]
                 .iter()
                 .any(|supply| matches!(supply, Supply::Computed))
-                .then(|| vector_width(&product.depth_run(), CHUNK)),
+                .then(|| vector_width(&product.depth_run(), chunk)),
             has_window: product.taps() != 1,
             epilogue: group.epilogue.iter().map(|&member| epilogue_cost(&self.graph[member].op)).sum(),
         };
-        let prepared = Prepared { product, half, staged, left, right };
+        let prepared = Prepared { product, elements, staged, left, right };
         let tiles = problem.best_tiles(&self.memory.settings, self.wanted);
         tiles
             .into_iter()
@@ -85,14 +93,17 @@ impl Lowering<'_> {
         &mut self,
         product: &Contraction<'_>,
         side: Side,
-        half: DType,
+        element: DType,
         staged: &mut Vec<(Value, Place)>,
     ) -> Supply {
-        let (value, inner) = product.operand(side);
-        let (at, inside) = product.vector_at(side, CHUNK);
-        let fits_chunks = vector_width(&product.depth_run(), CHUNK) == CHUNK;
+        let ((value, inner), chunk) = (product.operand(side), chunk_of(element));
+        let (at, inside) = product.vector_at(side, chunk);
+        let fits_chunks = vector_width(&product.depth_run(), chunk) == chunk;
         let copied = |lowering: &mut Self, staged: &[(Value, Place)]| {
-            fits_chunks.then(|| lowering.source(staged).chunks(value, &at, &inside, half)).flatten().map(Supply::Copied)
+            fits_chunks
+                .then(|| lowering.source(staged).chunks(value, &at, &inside, element))
+                .flatten()
+                .map(Supply::Copied)
         };
         if let Some(supply) = copied(self, staged) {
             return supply;
@@ -103,13 +114,13 @@ impl Lowering<'_> {
         let (cost, elements) =
             (self.memory.fusion.costs[value.index()] as f64, self.graph.shape(value).count().hint() as f64);
         let (width, is_dense) =
-            (vector_width(&product.depth_run(), CHUNK) as f64, self.memory.inner_axis(value) == inner);
+            (vector_width(&product.depth_run(), chunk) as f64, self.memory.inner_axis(value) == inner);
         let in_place = reads * if is_dense { cost / width.sqrt() } else { cost };
         let after_staging = if fits_chunks { 0.0 } else { reads / width.sqrt() };
         if in_place <= KERNEL_WORTH_OF_WORK + elements * (cost + 1.0) + after_staging {
             return Supply::Computed;
         }
-        staged.push(self.stage(value, half, inner));
+        staged.push(self.stage(value, element, inner));
         copied(self, staged).unwrap_or(Supply::Computed)
     }
 
@@ -121,11 +132,14 @@ impl Lowering<'_> {
         tile: &Tile,
         microseconds: f64,
     ) -> Step {
-        let Prepared { product, half, .. } = prepared;
+        let Prepared { product, elements, .. } = prepared;
         let settings = self.memory.settings;
         let mut source = self.source(&prepared.staged);
-        source.define("Half", half);
-        source.define("DEPTH_WIDTH", vector_width(&product.depth_run(), CHUNK));
+        source.define("LeftElement", elements[0]);
+        source.define("RightElement", elements[1]);
+        source.define("Sum", computed_type(source.memory.graph.dtype(group.root)));
+        source.define("INTEGERS", usize::from(elements[0].is_integer()));
+        source.define("DEPTH_WIDTH", prepared.depth_width());
         source.define("PACKED", usize::from(problem.has_weights));
         prepared.define_supply(&mut source, Side::Left);
         prepared.define_supply(&mut source, Side::Right);
@@ -188,7 +202,16 @@ fn epilogue_cost(op: &Op) -> usize {
     }
 }
 
+/// The elements of one asynchronous copy.
+fn chunk_of(element: DType) -> usize {
+    CHUNK_BYTES / element.bytes()
+}
+
 impl Prepared<'_> {
+    fn depth_width(&self) -> usize {
+        vector_width(&self.product.depth_run(), chunk_of(self.elements[0]))
+    }
+
     fn define_supply(&self, source: &mut Source<'_, '_>, side: Side) {
         let (supply, flag, function) = match side {
             Side::Left => (&self.left, "LEFT_COPIED", "left_chunk"),
@@ -198,12 +221,12 @@ impl Prepared<'_> {
         match (supply, source.memory.graph.as_constant(self.product.right)) {
             (Supply::Copied(pieces), _) => source.define_address(function, &COORDINATES, pieces),
             (Supply::Packed, Some(weights)) => {
-                let packing = Packing::Slabs { dtype: self.half, matrix: self.product.weight_matrix() };
+                let packing = Packing::Slabs { dtype: self.elements[1], matrix: self.product.weight_matrix() };
                 let region = source.memory.constant(self.product.right, weights, packing);
-                let pointer = source.read(region, self.half);
+                let pointer = source.read(region, self.elements[1]);
                 source.define("WEIGHTS", pointer);
             }
-            _ => self.product.define_operand(source, side, vector_width(&self.product.depth_run(), CHUNK)),
+            _ => self.product.define_operand(source, side, self.depth_width()),
         }
     }
 }

@@ -44,9 +44,7 @@ impl Lowering<'_> {
         });
         let launch = |lowering: &mut Self, totals_only: bool| {
             let mut source = lowering.source(&[]);
-            let mut term = Fused::new(&mut source, width);
-            let code = term.value(x, &at, &[]);
-            term.define_operand("Term", &["row", "item"], dtype, &code);
+            Fused::new(&mut source, width).define_value("Term", &["row", "item"], x, &at);
             if !totals_only {
                 Fused::new(&mut source, width).define_result(group, &["row", "item"], at.clone());
             }

@@ -8,6 +8,7 @@ use crate::emit::{Fused, Geometry, Index, Source};
 use crate::fuse::Group;
 use crate::plan::{BufferKind, Cost, Region, Step};
 
+pub const KEYS: &str = include_str!("../../kernels/keys.cuh");
 const KERNEL: &str = include_str!("../../kernels/sort.cu");
 /// A row of up to twice this is sorted by one block. A longer one is cut into runs of this length.
 const SPAN: usize = 1024;
@@ -90,13 +91,10 @@ impl Lowering<'_> {
         let at =
             lane_coordinates(&ty.shape, self.memory.inner_axis(x), sort.axis, Index::coordinate("item", &sort.length));
         let mut source = self.source(&[]);
-        let mut term = Fused::new(&mut source, 1);
-        let code = term.value(x, &at, &[]);
-        term.define_operand("Term", &["row", "item"], ty.dtype, &code);
+        Fused::new(&mut source, 1).define_value("Term", &["row", "item"], x, &at);
         sort.define(&mut source, made);
         source.define_sizes(&[("RUNS", &made.count)]);
         source.define_counts(&[("MERGE", 0), ("SPAN", made.span), ("DESCENDING", descending.into())]);
-        source.define_counts(&[("IS_FLOAT", ty.dtype.is_float().into())]);
         let threads = THREADS.max(made.span / 2);
         let blocks = (&sort.rows * &made.count).ceil_div(2 * threads / made.span);
         let entry_bytes = 2 * sort.dtypes[0].bytes().max(sort.dtypes[1].bytes());
@@ -104,7 +102,7 @@ impl Lowering<'_> {
         let stages = made.span.ilog2() * (made.span.ilog2() + 1) / 2;
         let cost = Cost { operations: f64::from(stages) * ty.shape.count().hint() as f64 / 2.0, ..Cost::default() };
         let name = format!("sort {} over {} (runs of {})", ty.shape, sort.axis, made.span);
-        Step { name, ..source.finish("sort", &[KERNEL], geometry, cost) }
+        Step { name, ..source.finish("sort", &[KEYS, KERNEL], geometry, cost) }
     }
 
     fn merge_runs(&mut self, sort: &Sort<'_>, (old, regions): (&Runs, [Region; 2]), made: &Runs) -> Step {
@@ -119,7 +117,7 @@ impl Lowering<'_> {
         source.define_counts(&[("MERGE", 1), ("SPAN", old.span), ("FAN", fan)]);
         let geometry = Geometry::row(entries.ceil_div(THREADS / fan), THREADS, 0);
         let operations = entries.hint() as f64 * fan as f64 * (old.kept.hint() as f64).log2();
-        let step = source.finish("merge", &[KERNEL], geometry, Cost { operations, ..Cost::default() });
+        let step = source.finish("merge", &[KEYS, KERNEL], geometry, Cost { operations, ..Cost::default() });
         Step { name: format!("merge {} runs of {} by {fan}", old.count, old.kept), ..step }
     }
 }
@@ -131,6 +129,7 @@ impl Sort<'_> {
         let x = node.inputs[0];
         source.define("Number", computed_type(source.memory.graph.dtype(x)));
         source.define_sizes(&[("ROWS", &self.rows), ("LENGTH", &self.length), ("KEPT", &made.kept)]);
+        source.define_counts(&[("IS_FLOAT", source.memory.graph.dtype(x).is_float().into())]);
         source.define_counts(&[("LAST", made.regions.is_none().into())]);
         let Some(regions) = made.regions else {
             let (inner, rank) = (source.memory.inner_axis(x), Index::coordinate("rank", &self.wanted));

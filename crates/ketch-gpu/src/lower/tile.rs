@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::settings::Settings;
-use crate::weights::SLAB_DEPTH;
+use crate::weights::SLAB_BYTES;
 
 /// What the choice of a tile depends on.
 #[derive(Clone, Debug)]
@@ -11,7 +11,8 @@ pub struct Problem {
     pub batch: usize,
     pub rows: usize,
     pub columns: usize,
-    pub depth: usize,
+    /// The depth, in slabs.
+    pub slabs: usize,
     /// Whether the kernel must serve other numbers of rows too.
     pub rows_vary: bool,
     /// Whether the kernel must serve other depths too.
@@ -145,7 +146,7 @@ impl Tile {
 
     /// The stages that a block goes through.
     pub fn steps(&self, problem: &Problem) -> usize {
-        problem.depth.div_ceil(SLAB_DEPTH * self.split * self.stage_slabs)
+        problem.slabs.div_ceil(self.split * self.stage_slabs)
     }
 
     /// Whether no stage is used twice.
@@ -162,7 +163,7 @@ impl Tile {
     }
 
     fn slab_bytes(&self) -> usize {
-        (self.rows + self.columns) * 2 * SLAB_DEPTH
+        (self.rows + self.columns) * SLAB_BYTES
     }
 
     fn partial_bytes(&self) -> usize {
@@ -239,7 +240,7 @@ impl Problem {
         let shapes = (WARP_SHAPES.iter().map(|&shape| (Unit::Warp, shape, 0)))
             .chain(warpgroups.iter().map(|&shape| (Unit::Warpgroup, shape, 0)))
             .chain(pipelined.iter().map(|&(shape, loaders)| (Unit::Warpgroup, shape, loaders)));
-        let slabs = self.depth.div_ceil(SLAB_DEPTH);
+        let slabs = self.slabs;
         let mut tiles = Vec::new();
         for (unit, [rows, columns, warps_down, warps_across, warps_deep], loaders) in shapes {
             if rows >= 2 * self.rows.max(32) || columns >= self.columns + 32 {

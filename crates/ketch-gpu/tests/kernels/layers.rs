@@ -4,8 +4,7 @@ use ketch_device::Device;
 use ketch_gpu::plan::Choices;
 use ketch_gpu::runtime::{self, Options};
 use ketch_gpu::{Precision, lower_with_rivals};
-use ketch_ir::{DType, Graph, Op, Tensor};
-use ketch_testing::{Case, random_tensor};
+use ketch_testing::Case;
 
 use crate::{optimized, run_plan, settings, storage};
 
@@ -85,23 +84,7 @@ pub const LAYERS: &[&str] = &[
 ];
 
 pub fn layer(text: &str) -> Case {
-    let written: Graph = text.parse().unwrap();
-    let mut graph = Graph::default();
-    for value in written.values() {
-        let node = &written[value];
-        match node.op {
-            Op::Input(position) if written.inputs()[position].0.starts_with('w') => {
-                let weights = random_tensor(99, DType::F32, &node.ty.shape.hints());
-                let small: Vec<_> = weights.elements::<f32>().unwrap().iter().map(|weight| weight / 8.0).collect();
-                let small = Tensor::new(weights.shape(), &small).unwrap();
-                graph.constant(ketch_cpu::reference::evaluate(&Op::Cast, &[&small], &node.ty).unwrap())
-            }
-            Op::Input(position) => graph.add_input(&written.inputs()[position].0, node.ty.clone()).unwrap(),
-            _ => graph.push(node.op.clone(), &node.inputs, node.ty.clone()).unwrap(),
-        };
-    }
-    written.outputs().iter().for_each(|(name, value)| graph.add_output(name, *value));
-    Case::from_graph(graph)
+    Case::with_weights(text)
 }
 
 fn choices(device: &Device, case: &Case, precision: Precision, rivals: usize) -> Choices {

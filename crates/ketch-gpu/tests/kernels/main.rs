@@ -12,12 +12,15 @@ macro_rules! on_every_device {
     };
 }
 
+mod integers;
 mod layers;
 mod libraries;
 mod nvrtc;
 mod order;
 mod plans;
 mod random;
+mod recurrent;
+mod suppress;
 
 use ketch_device::Device;
 use ketch_gpu::plan::Plan;

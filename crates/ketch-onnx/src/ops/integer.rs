@@ -1,4 +1,6 @@
-//! Products of quantised integers.
+//! Operators on quantised integers.
+//!
+//! A product takes its operands less their zero points, as int16. A target may move those into the sums.
 
 use ketch_ir::DType;
 
@@ -8,13 +10,29 @@ use super::matrix::matmul;
 use super::quantize::quantize;
 use crate::Result;
 use crate::call::Call;
+use crate::error::{ensure, unsupported};
 use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
-    ("ConvInteger", One(|c| integer_conv(c, [0, 2], [1, 3]))),
+    ("ConvInteger", One(|c| integer_conv(c, c.input(0)?, 2, [1, 3]))),
     ("MatMulInteger", One(|c| integer_matmul(c, [0, 2], [1, 3]))),
     ("QLinearConv", One(quantized_conv)),
     ("QLinearMatMul", One(quantized_matmul)),
+    ("com.microsoft.DynamicQuantizeMatMul", One(dynamic_matmul)),
+    ("com.microsoft.MatMulInteger16", One(|c| matmul(c.input(0)?, c.input(1)?, DType::I32))),
+    ("com.microsoft.MatMulIntegerToFloat", One(matmul_to_float)),
+    ("com.microsoft.QGemm", One(quantized_gemm)),
+    ("com.microsoft.QLinearAdd", One(|c| through_floats(c, "Add", &[0, 3], 6))),
+    ("com.microsoft.QLinearAveragePool", One(|c| through_floats(c, "AveragePool", &[0], 3))),
+    ("com.microsoft.QLinearConcat", One(quantized_concat)),
+    ("com.microsoft.QLinearConv", One(quantized_conv)),
+    ("com.microsoft.QLinearGlobalAveragePool", One(|c| through_floats(c, "GlobalAveragePool", &[0], 3))),
+    ("com.microsoft.QLinearLeakyRelu", One(|c| through_floats(c, "LeakyRelu", &[0], 3))),
+    ("com.microsoft.QLinearMul", One(|c| through_floats(c, "Mul", &[0, 3], 6))),
+    ("com.microsoft.QLinearReduceMean", One(|c| through_floats(c, "ReduceMean", &[0], 3))),
+    ("com.microsoft.QLinearSigmoid", One(|c| through_floats(c, "Sigmoid", &[0], 3))),
+    ("com.microsoft.QLinearSoftmax", One(|c| through_floats(c, "Softmax", &[0], 3))),
+    ("com.microsoft.QLinearWhere", One(quantized_where)),
 ];
 
 /// Lays a vector of parameters along an axis of `x`, counted from the end if negative.
@@ -26,31 +44,115 @@ fn along<'a>(parameter: Term<'a>, x: Term<'a>, axis: i64) -> Result<Term<'a>> {
     }
 }
 
-/// An 8-bit input less its zero point, which runs along `axis` if it is a vector.
-fn centered<'a>(c: &Call<'a>, [input, zero]: [usize; 2], axis: i64) -> Result<Term<'a>> {
-    let x = c.input(input)?;
-    c.optional(zero).map_or(Ok(x), |zero| x.cast(DType::I16)?.sub(along(zero, x, axis)?.cast(DType::I16)?))
+/// An 8-bit tensor less its zero point, which runs along `axis` if it is a vector.
+fn centered<'a>(x: Term<'a>, zero: Option<Term<'a>>, axis: i64) -> Result<Term<'a>> {
+    ensure!(matches!(x.dtype(), DType::I8 | DType::U8), "an operand is {}, not an 8-bit integer", x.dtype());
+    zero.map_or(Ok(x), |zero| x.cast(DType::I16)?.sub(along(zero, x, axis)?.cast(DType::I16)?))
 }
 
+/// Each operand is the position of an input, and that of its zero point.
 fn integer_matmul<'a>(c: &Call<'a>, left: [usize; 2], right: [usize; 2]) -> Result<Term<'a>> {
-    matmul(centered(c, left, -2)?, centered(c, right, -1)?, DType::I32)
+    let operand = |[input, zero]: [usize; 2], axis| centered(c.input(input)?, c.optional(zero), axis);
+    matmul(operand(left, -2)?, operand(right, -1)?, DType::I32)
 }
 
-fn integer_conv<'a>(c: &Call<'a>, input: [usize; 2], weights: [usize; 2]) -> Result<Term<'a>> {
-    convolve(c, centered(c, input, 1)?, centered(c, weights, 0)?, DType::I32)
+fn integer_conv<'a>(c: &Call<'a>, x: Term<'a>, zero: usize, weights: [usize; 2]) -> Result<Term<'a>> {
+    let weights = centered(c.input(weights[0])?, c.optional(weights[1]), 0)?;
+    convolve(c, centered(x, c.optional(zero), 1)?, weights, DType::I32)
 }
 
-/// Brings int32 sums to the result's scale. The operands' scales run along these axes of the sums.
-fn requantize<'a>(c: &Call<'a>, sums: Term<'a>, [left, right]: [i64; 2]) -> Result<Term<'a>> {
-    let scale = |input, axis| along(c.input(input)?, sums, axis)?.cast(DType::F32);
-    let factor = scale(1, left)?.mul(scale(4, right)?)?.div(scale(6, left)?)?;
-    quantize(sums.cast(DType::F32)?.mul(factor)?, along(c.input(7)?, sums, left)?)
+/// The product of two operands' scales, which run along these axes of the sums.
+fn joint_scale<'a>(sums: Term<'a>, scales: [Term<'a>; 2], axes: [i64; 2]) -> Result<Term<'a>> {
+    let scale = |side: usize| along(scales[side], sums, axes[side])?.cast(DType::F32);
+    scale(0)?.mul(scale(1)?)
+}
+
+/// Brings int32 sums to the scale and zero point at `result`. Those of the operands are inputs 1 and 4.
+fn requantize<'a>(c: &Call<'a>, sums: Term<'a>, axes: [i64; 2], alpha: f64, result: usize) -> Result<Term<'a>> {
+    let factor = joint_scale(sums, [c.input(1)?, c.input(4)?], axes)?.scaled(alpha)?;
+    let factor = factor.div(along(c.input(result)?, sums, axes[0])?.cast(DType::F32)?)?;
+    quantize(sums.cast(DType::F32)?.mul(factor)?, along(c.input(result + 1)?, sums, axes[0])?)
 }
 
 fn quantized_matmul<'a>(c: &Call<'a>) -> Result<Term<'a>> {
-    requantize(c, integer_matmul(c, [0, 2], [3, 5])?, [-2, -1])
+    requantize(c, integer_matmul(c, [0, 2], [3, 5])?, [-2, -1], 1.0, 6)
+}
+
+/// Applies a rule for images whose channels come first, to one that may have them last.
+fn with_channels_first<'a>(c: &Call<'a>, x: Term<'a>, rule: impl Fn(Term<'a>) -> Result<Term<'a>>) -> Result<Term<'a>> {
+    let last = x.rank().saturating_sub(1);
+    if c.flag("channels_last", false)? { rule(x.move_axis(last, 1)?)?.move_axis(1, last) } else { rule(x) }
 }
 
 fn quantized_conv<'a>(c: &Call<'a>) -> Result<Term<'a>> {
-    requantize(c, add_bias(integer_conv(c, [0, 2], [3, 5])?, c.optional(8))?, [1, 1])
+    with_channels_first(c, c.input(0)?, |x| {
+        requantize(c, add_bias(integer_conv(c, x, 2, [3, 5])?, c.optional(8))?, [1, 1], 1.0, 6)
+    })
+}
+
+/// The result is float32 unless it has a scale.
+fn quantized_gemm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let operand = |input: usize, flag, axis| {
+        let x = c.input(input)?.transpose(if c.flag(flag, false)? { &[1, 0] } else { &[0, 1] })?;
+        centered(x, c.optional(input + 2), axis)
+    };
+    let sums = matmul(operand(0, "transA", 0)?, operand(3, "transB", 1)?, DType::I32)?.add_optional(c.optional(6))?;
+    let alpha = c.float_or("alpha", 1.0)?;
+    match c.optional(7) {
+        Some(_) => requantize(c, sums, [0, 1], alpha, 7),
+        None => sums.cast(DType::F32)?.mul(joint_scale(sums, [c.input(1)?, c.input(4)?], [0, 1])?.scaled(alpha)?),
+    }
+}
+
+fn matmul_to_float<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (sums, dtype) = (integer_matmul(c, [0, 4], [1, 5])?, c.input(2)?.dtype());
+    let scale = joint_scale(sums, [c.input(2)?, c.input(3)?], [-2, -1])?;
+    sums.cast(DType::F32)?.mul(scale)?.cast(dtype)?.add_optional(c.optional(6))
+}
+
+fn dynamic_matmul<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let quantized = standard(c, "DynamicQuantizeLinear", vec![c.input(0)?])?;
+    let [x, scale, zero] = [0, 1, 2].map(|output| quantized.get(output).copied());
+    let inputs = vec![x, c.optional(1), scale, c.optional(2), zero, c.optional(3), c.optional(4)];
+    matmul_to_float(&Call { inputs, attributes: Vec::new(), ..*c })
+}
+
+/// Applies a standard operator with the node's attributes. Softmax's version is one of them.
+fn standard<'a>(c: &Call<'a>, name: &str, inputs: Vec<Term<'a>>) -> Result<Vec<Term<'a>>> {
+    let found = super::FAMILIES.iter().copied().flatten().find(|(other, _)| *other == name);
+    let (_, rule) = found.ok_or_else(|| unsupported!("{name}"))?;
+    let (inputs, opset) = (inputs.into_iter().map(Some).collect(), c.int_or("opset", c.opset)?);
+    rule.apply(&Call { inputs, opset, attributes: c.attributes.clone(), ..*c })
+}
+
+/// The input at `position`, which is followed by its scale and zero point, as float32.
+fn real<'a>(c: &Call<'a>, position: usize) -> Result<Term<'a>> {
+    let x = c.input(position)?.cast(DType::F32)?;
+    let centered = c.optional(position + 2).map_or(Ok(x), |zero| x.sub(zero.to_scalar()?.cast(DType::F32)?))?;
+    centered.mul(c.input(position + 1)?.to_scalar()?)
+}
+
+/// Quantises by the scale at `position` and the zero point after it, to the type of the input at `like`.
+fn rounded<'a>(c: &Call<'a>, y: Term<'a>, position: usize, like: usize) -> Result<Term<'a>> {
+    let zero = c.optional(position + 1).unwrap_or(c.input(like)?.like(0.0));
+    quantize(y.div(c.input(position)?.to_scalar()?)?, zero.to_scalar()?)
+}
+
+/// A standard operator on the dequantised `operands`, whose result's scale is at `result`.
+fn through_floats<'a>(c: &Call<'a>, name: &str, operands: &[usize], result: usize) -> Result<Term<'a>> {
+    let y = with_channels_first(c, real(c, operands[0])?, |first| {
+        let others = operands[1..].iter().map(|&position| real(c, position));
+        Ok(standard(c, name, [Ok(first)].into_iter().chain(others).collect::<Result<_>>()?)?[0])
+    })?;
+    rounded(c, y, result, operands[0])
+}
+
+fn quantized_concat<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let part = |position| rounded(c, real(c, position)?, 0, position);
+    let parts = (2..c.inputs.len().max(3)).step_by(3).map(part).collect::<Result<Vec<_>>>()?;
+    c.builder.concat(&parts, parts[0].axis(c.required("axis", Call::int)?)?)
+}
+
+fn quantized_where<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    rounded(c, c.input(0)?.select(real(c, 1)?, real(c, 4)?)?, 7, 1)
 }

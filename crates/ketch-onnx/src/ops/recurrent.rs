@@ -1,183 +1,114 @@
-//! Recurrent layers, unrolled: the graph has each step's nodes.
+//! Recurrent layers.
 
-use ketch_ir::{DType, Dim, Reduce, Shape, Unary};
+use ketch_ir::{Activation, Cell, Curve, DType, Op, Reduce, Shape, Unary};
 
 use super::Rule::{self, Many};
-use super::activation::{elu, hard_sigmoid, leaky, softplus, softsign};
 use super::attention::{join_heads, share_heads, split_heads};
-use super::control::{stack, unrolled_steps};
-use super::index::reverse_steps;
 use crate::Result;
 use crate::call::Call;
 use crate::error::{ensure, unsupported};
 use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
-    ("GRU", Many(|c| layer(c, &["Sigmoid", "Tanh"], 1, gru))),
-    ("LSTM", Many(|c| layer(c, &["Sigmoid", "Tanh", "Tanh"], 2, lstm))),
+    ("GRU", Many(|c| layer(c, if c.flag("linear_before_reset", false)? { Cell::GruResetLast } else { Cell::Gru }))),
+    ("LSTM", Many(|c| layer(c, if c.flag("input_forget", false)? { Cell::LstmCoupled } else { Cell::Lstm }))),
     ("LinearAttention", Many(linear_attention)),
-    ("RNN", Many(|c| layer(c, &["Tanh"], 1, rnn))),
+    ("RNN", Many(|c| layer(c, Cell::Plain))),
 ];
 
-/// An activation function by name, with its two parameters.
-struct Activation(String, f64, f64);
+/// Linear attention has nodes for each step.
+const MOST_UNROLLED: i64 = 1 << 14;
 
-/// One direction's weights and functions.
-struct Cell<'a, 'b> {
-    call: &'b Call<'a>,
-    hidden: Dim,
-    /// `[gates * hidden, hidden]`.
-    recurrence: Term<'a>,
-    recurrent_bias: Option<Term<'a>>,
-    peepholes: Option<Term<'a>>,
-    activations: &'b [Activation],
+/// Each with the defaults of the parameters that it takes.
+const CURVES: &[(&str, Curve, &[f32])] = &[
+    ("Affine", Curve::Affine, &[1.0, 0.0]),
+    ("Elu", Curve::Elu, &[1.0]),
+    ("HardSigmoid", Curve::HardSigmoid, &[0.2, 0.5]),
+    ("LeakyRelu", Curve::LeakyRelu, &[0.01]),
+    ("Relu", Curve::Relu, &[]),
+    ("ScaledTanh", Curve::ScaledTanh, &[1.0, 1.0]),
+    ("Sigmoid", Curve::Sigmoid, &[]),
+    ("Softplus", Curve::Softplus, &[]),
+    ("Softsign", Curve::Softsign, &[]),
+    ("Tanh", Curve::Tanh, &[]),
+    ("ThresholdedRelu", Curve::ThresholdedRelu, &[1.0]),
+];
+
+/// The lists of parameters have values only for the functions that take them.
+fn activations(c: &Call<'_>, cell: Cell, directions: usize) -> Result<Vec<Activation>> {
+    let usual = if cell == Cell::Plain { &["Tanh"] } else { &["Sigmoid", "Tanh", "Tanh"][..cell.activations()] };
+    let given = c.texts("activations")?.map(|names| names.iter().map(String::as_str).collect());
+    let names: Vec<_> = given.unwrap_or_else(|| usual.repeat(directions));
+    ensure!(names.len() >= usual.len() * directions, "the activations {names:?} are too few");
+    let lists = [c.floats("activation_alpha")?, c.floats("activation_beta")?];
+    let mut lists = lists.map(|list| list.unwrap_or_default().iter());
+    let activation = |name: &&str| {
+        let known = CURVES.iter().find(|known| known.0.eq_ignore_ascii_case(name));
+        let &(_, curve, defaults) = known.ok_or_else(|| unsupported!("the activation {name:?}"))?;
+        let parameter = |i: usize| defaults.get(i).map_or(0, |default| lists[i].next().unwrap_or(default).to_bits());
+        Ok(Activation(curve, [0, 1].map(parameter)))
+    };
+    names[..usual.len() * directions].iter().map(activation).collect()
 }
 
-/// From a step's input, already multiplied by its weights, and the states, to the next states. The first is the output.
-type Step = for<'a> fn(&Cell<'a, '_>, Term<'a>, &[Term<'a>]) -> Result<Vec<Term<'a>>>;
-
-impl<'a> Cell<'a, '_> {
-    /// The share of `count` gates from `first` on, along an axis that has all of them.
-    fn gates(&self, x: Term<'a>, axis: usize, first: i64, count: i64) -> Result<Term<'a>> {
-        x.narrow(axis, &self.hidden * first, &self.hidden * count)
-    }
-
-    /// What a state adds to some gates.
-    fn recur(&self, state: Term<'a>, first: i64, count: i64) -> Result<Term<'a>> {
-        let bias = self.recurrent_bias.map(|bias| self.gates(bias, 0, first, count)).transpose()?;
-        state
-            .matmul(self.gates(self.recurrence, 0, first, count)?.transpose(&[1, 0])?, state.dtype())?
-            .add_optional(bias)
-    }
-
-    fn activate(&self, position: usize, x: Term<'a>) -> Result<Term<'a>> {
-        let clipped = self.call.float("clip")?.map_or(Ok(x), |limit| x.max(-limit)?.min(limit))?;
-        self.activations[position].apply(clipped)
-    }
-}
-
-impl Activation {
-    /// The lists of parameters have values only for the functions that take them.
-    fn read(c: &Call<'_>, defaults: &[&str], directions: usize) -> Result<Vec<Self>> {
-        let given = c.texts("activations")?.map(|names| names.iter().map(String::as_str).collect());
-        let names: Vec<_> = given.unwrap_or_else(|| defaults.repeat(directions));
-        ensure!(names.len() >= defaults.len() * directions, "the activations {names:?} are too few");
-        let mut alphas = c.floats("activation_alpha")?.unwrap_or_default().iter();
-        let mut betas = c.floats("activation_beta")?.unwrap_or_default().iter();
-        let activation = |name: &str| {
-            let name = name.to_lowercase();
-            let (alpha, beta) = match name.as_str() {
-                "affine" => (alphas.next().unwrap_or(&1.0), betas.next().unwrap_or(&0.0)),
-                "scaledtanh" => (alphas.next().unwrap_or(&1.0), betas.next().unwrap_or(&1.0)),
-                "hardsigmoid" => (alphas.next().unwrap_or(&0.2), betas.next().unwrap_or(&0.5)),
-                "leakyrelu" => (alphas.next().unwrap_or(&0.01), &0.0),
-                "elu" | "thresholdedrelu" => (alphas.next().unwrap_or(&1.0), &0.0),
-                _ => (&0.0, &0.0),
-            };
-            Self(name, f64::from(*alpha), f64::from(*beta))
-        };
-        Ok(names.into_iter().map(activation).collect())
-    }
-
-    fn apply<'a>(&self, x: Term<'a>) -> Result<Term<'a>> {
-        let &Self(ref name, alpha, beta) = self;
-        match name.as_str() {
-            "affine" => x.mul(alpha)?.add(beta),
-            "elu" => elu(x, alpha),
-            "hardsigmoid" => hard_sigmoid(x, alpha, beta),
-            "leakyrelu" => leaky(x, x.like(alpha)),
-            "relu" => x.max(0.0),
-            "scaledtanh" => x.mul(beta)?.unary(Unary::Tanh)?.mul(alpha),
-            "sigmoid" => x.unary(Unary::Sigmoid),
-            "softplus" => softplus(x),
-            "softsign" => softsign(x),
-            "tanh" => x.unary(Unary::Tanh),
-            "thresholdedrelu" => x.greater(alpha)?.select(x, 0.0),
-            _ => Err(unsupported!("the activation {name:?}")),
+/// What the inputs and biases add to every gate, from one product, and the cell's extra operand.
+fn projected<'a>(c: &Call<'a>, cell: Cell, x: Term<'a>) -> Result<(Term<'a>, Option<Term<'a>>)> {
+    let [directions, width, _] = c.input(1)?.dims()?;
+    let sums = x.matmul(c.input(1)?.flatten(2)?.transpose(&[1, 0])?, x.dtype())?;
+    let mut extra = c.optional(7).filter(|_| cell.states() == 2);
+    let bias = |both: Term<'a>| {
+        ensure!(both.shape().equals(&[directions.clone(), &width * 2]), "the biases are {}", both.shape());
+        let (own, mut recurrent) = (both.narrow(1, 0, &width)?, both.narrow(1, &width, &width)?);
+        if cell == Cell::GruResetLast {
+            let size = width.floor_div(3);
+            extra = Some(recurrent.narrow(1, &size * 2, &size)?);
+            recurrent = recurrent.narrow(1, 0, &size * 2)?.pad(1, 0.into(), size, 0.0)?;
         }
-    }
-}
-
-fn rnn<'a>(cell: &Cell<'a, '_>, x: Term<'a>, states: &[Term<'a>]) -> Result<Vec<Term<'a>>> {
-    Ok(vec![cell.activate(0, x.add(cell.recur(states[0], 0, 1)?)?)?])
-}
-
-/// The gates are update, reset and candidate.
-fn gru<'a>(cell: &Cell<'a, '_>, x: Term<'a>, states: &[Term<'a>]) -> Result<Vec<Term<'a>>> {
-    let state = states[0];
-    let both = cell.activate(0, cell.gates(x, 1, 0, 2)?.add(cell.recur(state, 0, 2)?)?)?;
-    let (update, reset) = (cell.gates(both, 1, 0, 1)?, cell.gates(both, 1, 1, 1)?);
-    let recalled = match cell.call.flag("linear_before_reset", false)? {
-        true => cell.recur(state, 2, 1)?.mul(reset)?,
-        false => cell.recur(state.mul(reset)?, 2, 1)?,
+        own.add(recurrent)?.reshape([&directions * &width])
     };
-    let candidate = cell.activate(1, cell.gates(x, 1, 2, 1)?.add(recalled)?)?;
-    Ok(vec![update.like(1.0).sub(update)?.mul(candidate)?.add(update.mul(state)?)?])
+    let sums = sums.add_optional(c.optional(3).map(bias).transpose()?)?;
+    Ok((sums.replace_axes(2..3, &[directions, width])?, extra))
 }
 
-/// The gates are input, output, forget and candidate.
-fn lstm<'a>(cell: &Cell<'a, '_>, x: Term<'a>, states: &[Term<'a>]) -> Result<Vec<Term<'a>>> {
-    let sums = x.add(cell.recur(states[0], 0, 4)?)?;
-    let gate = |position, memory: Term<'a>| {
-        let peeped = cell.peepholes.map(|weights| memory.mul(cell.gates(weights, 0, position, 1)?)).transpose()?;
-        cell.activate(0, cell.gates(sums, 1, position, 1)?.add_optional(peeped)?)
-    };
-    let input = gate(0, states[1])?;
-    let forget = if cell.call.flag("input_forget", false)? { input.like(1.0).sub(input)? } else { gate(2, states[1])? };
-    let memory = forget.mul(states[1])?.add(input.mul(cell.activate(1, cell.gates(sums, 1, 3, 1)?)?)?)?;
-    Ok(vec![gate(1, memory)?.mul(cell.activations[2].apply(memory)?)?, memory])
-}
-
-/// Gives every step's output, and then the last value of each of the `state_count` states.
-fn layer<'a>(c: &Call<'a>, activations: &[&str], state_count: usize, step: Step) -> Result<Vec<Term<'a>>> {
+/// Gives every step's output, and then the last value of each state.
+fn layer<'a>(c: &Call<'a>, cell: Cell) -> Result<Vec<Term<'a>>> {
     let choices: [(_, &[bool]); 3] = [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
-    let (directions, batch_first) = (c.choice("direction", &choices)?, c.flag("layout", false)?);
-    let batch_second = |x: Term<'a>| if batch_first { x.move_axis(0, 1) } else { Ok(x) };
-    let (x, hidden) = (batch_second(c.input(0)?)?, c.input(2)?.dim(2)?);
-    let [steps, batch, _] = x.dims()?;
-    let state_shape = Shape(vec![batch, hidden.clone()]);
-    let lengths = c.optional(4).map(|lengths| lengths.cast(DType::I64)?.along(0, 2)).transpose()?;
-    let reversed =
-        |x: Term<'a>| lengths.map_or_else(|| x.flip(0), |lengths| reverse_steps(c, x, 0, lengths.unsqueeze(0)?));
-    let functions = Activation::read(c, activations, directions.len())?;
-    let mut results = vec![Vec::new(); 1 + state_count];
-    for (direction, &is_reverse) in directions.iter().enumerate() {
-        let own = |x: Term<'a>| x.element(0, direction);
-        let (weights, biases) = (own(c.input(1)?)?, c.optional(3).map(own).transpose()?);
-        let width = weights.dim(0)?;
-        let bias = |half: i64| biases.map(|biases| biases.narrow(0, &width * half, &width)).transpose();
-        let cell = Cell {
-            call: c,
-            hidden: hidden.clone(),
-            recurrence: own(c.input(2)?)?,
-            recurrent_bias: bias(1)?,
-            peepholes: c.optional(7).map(own).transpose()?,
-            activations: &functions[direction * activations.len()..],
-        };
-        let ordered = if is_reverse { reversed(x)? } else { x };
-        let projected = ordered.matmul(weights.transpose(&[1, 0])?, x.dtype())?.add_optional(bias(0)?)?;
-        let initial = |state: usize| c.optional(5 + state).map_or(Ok(x.like(0.0)), |given| own(batch_second(given)?));
-        let states = (0..state_count).map(|state| initial(state)?.broadcast(&state_shape));
-        let (mut states, mut outputs) = (states.collect::<Result<Vec<_>>>()?, Vec::new());
-        for time in 0..unrolled_steps(&steps)? {
-            let next = step(&cell, projected.element(0, time)?, &states)?;
-            // Past its length, a sequence keeps its states and gives zeros.
-            let is_live = lengths.map(|lengths| lengths.greater(time as f64)).transpose()?;
-            let if_live = |new, old: Term<'a>| is_live.map_or(Ok(new), |is_live| is_live.select(new, old));
-            outputs.push(if_live(next[0], x.like(0.0))?);
-            states = next.into_iter().zip(states).map(|(new, old)| if_live(new, old)).collect::<Result<_>>()?;
-        }
-        let y = stack(c, &outputs, states[0], 0)?;
-        let y = if is_reverse { reversed(y)? } else { y };
-        results[0].push(if batch_first { y.move_axis(1, 0)?.unsqueeze(2)? } else { y.unsqueeze(1)? });
-        for (result, state) in results[1..].iter_mut().zip(states) {
-            result.push(state.unsqueeze(batch_first.into())?);
-        }
+    let (backward, batch_first) = (c.choice("direction", &choices)?.to_vec(), c.flag("layout", false)?);
+    let swapped = |x: Term<'a>| if batch_first { x.move_axis(0, 1) } else { Ok(x) };
+    let (x, weights) = (swapped(c.input(0)?)?, c.input(2)?);
+    let ([steps, batch, _], [directions, width, size]) = (x.dims()?, weights.dims()?);
+    let fits = directions.equals(backward.len()) && width.equals(&size * cell.gates());
+    ensure!(fits, "recurrent weights of {} do not fit its direction and gates", weights.shape());
+    let plane = Shape(vec![1.into(), directions, batch.clone(), size]);
+    let initial = |state: usize| c.optional(5 + state).map_or(Ok(x.like(0.0)), swapped)?.broadcast(&plane);
+    let initial = c.builder.concat(&(0..cell.states()).map(initial).collect::<Result<Vec<_>>>()?, 0)?;
+    let given_lengths = c.optional(4).map(|lengths| lengths.cast(DType::I64)).transpose()?;
+    let lengths =
+        given_lengths.map_or_else(|| c.builder.size(&steps, DType::I64)?.broadcast(&Shape(vec![batch])), Ok)?;
+
+    let mut all = initial;
+    if !steps.less_than(1) {
+        let ((sums, extra), clip) = (projected(c, cell, x)?, c.float_or("clip", f32::INFINITY)? as f32);
+        ensure!(clip >= 0.0, "clip is {clip}");
+        let activations = activations(c, cell, backward.len())?;
+        let op = Op::Recurrent { cell, backward, activations, clip: clip.to_bits() };
+        let operands: Vec<_> = [sums, weights, initial, lengths].into_iter().chain(extra).collect();
+        all = c.builder.push(op, &operands, x.dtype(), plane.with(0, &steps + cell.states()))?;
     }
-    let join = |(output, parts): (usize, &Vec<_>)| {
-        c.builder.concat(parts, usize::from(output == 0) + usize::from(batch_first))
+    let y = all.narrow(0, 0, &steps)?;
+    let last = |state: usize| {
+        let last = all.narrow(0, &steps + state, 1)?.squeeze(0)?;
+        // As in ONNX Runtime, a sequence of length zero ends with zeros, not with its initial states.
+        swapped(given_lengths.map_or(Ok(last), |lengths| lengths.greater(0.0)?.unsqueeze(1)?.select(last, 0.0))?)
     };
-    results.iter().enumerate().map(join).collect()
+    [if batch_first { y.move_axis(2, 0) } else { Ok(y) }].into_iter().chain((0..cell.states()).map(last)).collect()
+}
+
+/// Joins the steps' values along a new axis. If there are none, `example` has the type that they would have.
+fn stack<'a>(c: &Call<'a>, steps: &[Term<'a>], example: Term<'a>, axis: usize) -> Result<Term<'a>> {
+    let none = example.like(0.0).broadcast(&example.unsqueeze(axis)?.shape().with(axis, 0));
+    let parts = [none].into_iter().chain(steps.iter().map(|step| step.unsqueeze(axis)));
+    c.builder.concat(&parts.collect::<Result<Vec<_>>>()?, axis)
 }
 
 /// Attention whose keys and values are summed into one matrix for each head, which may decay and be corrected.
@@ -199,7 +130,10 @@ fn linear_attention<'a>(c: &Call<'a>) -> Result<Vec<Term<'a>>> {
     let mut state = c.optional(3).map_or(Ok(q.like(0.0)), |past| past.cast(q.dtype()))?.broadcast(&state_shape)?;
     let read = |state: Term<'a>, column: Term<'a>| state.mul(column)?.reduce(Reduce::Sum, &[2]);
     let (mut outputs, mut states) = (Vec::new(), Vec::new());
-    for time in 0..unrolled_steps(&steps)? {
+    if steps.pin() > MOST_UNROLLED {
+        return Err(unsupported!("a sequence of {steps} steps, more than {MOST_UNROLLED},"));
+    }
+    for time in 0..steps.pin() {
         let row = |x: Term<'a>| x.narrow(2, time, 1);
         let column = |x: Term<'a>| row(x)?.move_axis(3, 2);
         state = decay.map_or(Ok(state), |decay| state.mul(column(decay)?))?;

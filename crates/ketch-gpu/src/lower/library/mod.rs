@@ -45,8 +45,9 @@ impl Task {
                 groups,
             })
         };
+        let multiplies_bytes = node.ty.dtype == DType::I32 && node.inputs.iter().all(|&x| graph.dtype(x) == DType::I8);
         let (name, mut operation) = match &node.op {
-            _ if !node.ty.dtype.is_float() => return None,
+            _ if !node.ty.dtype.is_float() && !multiplies_bytes => return None,
             Op::MatMul => ("matmul", Operation::Product),
             Op::Conv { window, groups } => ("conv", Operation::Convolution(sliding(window, *groups)?)),
             Op::ConvTranspose { window, groups } => {
@@ -148,7 +149,7 @@ impl Lowering<'_> {
 
     /// The type in which a library multiplies operands that the graph declares as `dtype`.
     fn factor_type(&self, dtype: DType) -> DType {
-        self.memory.settings.matrix_type(dtype).unwrap_or(widened(dtype))
+        if dtype == DType::I32 { DType::I8 } else { self.memory.settings.matrix_type(dtype).unwrap_or(widened(dtype)) }
     }
 
     /// Calls that do the whole group.
@@ -190,7 +191,11 @@ impl Lowering<'_> {
                 .filling(self.memory.constant(value, tensor, Packing::Dense { dtype, inner: form.inner }), dtype);
         }
         let in_place = self.in_place(value, self.graph.shape(value), &<[Index]>::to_vec, form);
-        in_place.filter(|found| found.layout.dtype == dtype && task.operation.reads(&found.layout)).or_else(|| {
+        // Only the very layout of a copy is sure to suit a product of bytes.
+        let suits = |layout: &Strided| dtype != DType::I8 || form.dense(dtype).as_ref() == Some(layout);
+        let is_readable =
+            |Operand { layout, .. }: &Operand| layout.dtype == dtype && task.operation.reads(layout) && suits(layout);
+        in_place.filter(is_readable).or_else(|| {
             let is_staged = self.staged.contains_key(&(value, dtype, form.inner));
             let place = (may_stage || is_staged).then(|| self.stage(value, dtype, form.inner).1)?;
             form.filling(self.whole(&place), dtype)
@@ -235,12 +240,12 @@ impl Lowering<'_> {
     /// A rough guess, which only the scheduler uses.
     fn library_microseconds(&self, operations: f64, bytes: f64, dtype: DType) -> f64 {
         let settings = self.memory.settings;
-        let each_microsecond = if dtype.bytes() == 2 { 4e6 } else { 3e5 } * settings.multiprocessors as f64;
+        let each_microsecond = if dtype.bytes() <= 2 { 4e6 } else { 3e5 } * settings.multiprocessors as f64;
         settings.streaming_microseconds(bytes) + 2.0 + operations / each_microsecond
     }
 }
 
 /// The type of sums of `dtype`.
 fn widened(dtype: DType) -> DType {
-    if dtype == DType::F64 { dtype } else { DType::F32 }
+    if matches!(dtype, DType::F64 | DType::I32) { dtype } else { DType::F32 }
 }

@@ -1,0 +1,142 @@
+//! Integer products, whose sums must be exact in every way that the tuner could choose.
+
+use ketch_device::Device;
+use ketch_gpu::plan::{BufferKind, Plan};
+use ketch_gpu::{Libraries, Precision, Settings, lower, lower_with_rivals};
+use ketch_ir::{DType, Graph, Op, Tensor};
+use ketch_testing::Case;
+
+use crate::{optimized, run_plan, settings};
+
+on_every_device!(sums_are_exact, a_library_gives_the_same_sums, a_quantized_network_stays_in_bytes);
+
+const PADDED: &str = "size=[3,3] strides=[1,1] dilations=[1,1] before=[1,1]";
+
+/// A graph whose 8-bit inputs take their whole range. Those whose names start with `w` become weights.
+fn case(text: &str) -> Case {
+    let mut random = fastrand::Rng::with_seed(text.len() as u64);
+    Case::with_inputs(text, |_, ty| {
+        let bytes: Vec<_> = (0..ty.bytes()).map(|_| random.u8(..)).collect();
+        Tensor::from_bytes(ty.dtype, &ty.shape.hints(), &bytes).unwrap()
+    })
+}
+
+/// `%name` is the input `name` less a zero point of the shape `zero`, which is a weight if `zero` starts with `w`.
+fn centered(name: &str, ty: &str, shape: &str, zero: &str) -> String {
+    let (prefix, zero) = zero.split_at(zero.find('[').unwrap());
+    format!(
+        r#"%{name}0 = input "{name}" : {ty}{shape}
+           %{name}1 = input "{prefix}zero of {name}" : {ty}{zero}
+           %{name}2 = cast %{name}0 : i16{shape}
+           %{name}3 = cast %{name}1 : i16{zero}
+           %{name}4 = broadcast %{name}3 : i16{shape}
+           %{name} = sub %{name}2, %{name}4 : i16{shape}
+        "#
+    )
+}
+
+pub fn integer_layers() -> Vec<Case> {
+    let plain = |name: &str, ty: &str| format!("%{name} = input \"{name}\" : {ty}\n");
+    let layers = [
+        // Deep enough to be split, with sizes that fill no tile.
+        [plain("x", "u8[70,1808]"), plain("w", "i8[1808,72]"), "matmul %x, %w : i32[70,72]".to_owned()],
+        [
+            centered("x", "i8", "[2,35,144]", "[2,35,1]"),
+            centered("w", "u8", "[144,40]", "w[1,40]"),
+            "matmul %x, %w : i32[2,35,40]".to_owned(),
+        ],
+        [
+            centered("x", "u8", "[3,20,50]", "[1,1,1]"),
+            centered("b", "u8", "[3,50,37]", "[1,1,37]"),
+            "matmul %x, %b : i32[3,20,37]".to_owned(),
+        ],
+        // The padding is a zero point that is data.
+        [
+            centered("x", "u8", "[2,3,13,11]", "[1,1,1,1]"),
+            centered("w", "i8", "[24,3,3,3]", "w[24,1,1,1]"),
+            "conv %x, %w size=[3,3] strides=[2,1] dilations=[1,2] before=[1,0] groups=1 : i32[2,24,7,9]".to_owned(),
+        ],
+        [
+            centered("x", "i8", "[1,32,9,7]", "w[1,1,1,1]"),
+            centered("w", "u8", "[16,16,3,3]", "w[16,1,1,1]"),
+            format!("conv %x, %w {PADDED} groups=2 : i32[1,16,9,7]"),
+        ],
+    ];
+    layers.map(|[x, w, y]| case(&format!("{x}{w}%y = {y}\noutput \"y\" = %y"))).into()
+}
+
+fn entries(plan: &Plan) -> Vec<&str> {
+    plan.steps.iter().map(|step| step.launch().map_or("library", |launch| &launch.kernel.entry)).collect()
+}
+
+/// Tries a few rivals, or all of them with `KETCH_EXHAUSTIVE` set.
+fn sums_are_exact(device: &Device) {
+    for (number, case) in integer_layers().into_iter().enumerate() {
+        let choices = lower_with_rivals(&optimized(&case.graph), &settings(device, Precision::F32), 1 << 20).unwrap();
+        assert!(entries(&choices.plan).iter().any(|entry| entry.starts_with("product") && !entry.ends_with("plain")));
+        let count = 1 + choices.rivals.iter().map(Vec::len).max().unwrap();
+        let tried = if std::env::var_os("KETCH_EXHAUSTIVE").is_some() { count } else { [6, 2][number.min(1)] };
+        for pick in (0..count).step_by(count.div_ceil(tried)) {
+            let plan = choices.clone().picked(&vec![pick; choices.rivals.len()]);
+            println!("{:?}", plan.steps.iter().map(|step| &step.name).collect::<Vec<_>>());
+            case.check(|case| run_plan(device, plan, &case.inputs));
+        }
+    }
+}
+
+fn a_library_gives_the_same_sums(device: &Device) {
+    let settings = Settings { libraries: Libraries::Always, ..settings(device, Precision::F32) };
+    for (number, case) in integer_layers().into_iter().enumerate().take(3) {
+        let plan = lower(&optimized(&case.graph), &settings).unwrap();
+        assert_eq!(entries(&plan).contains(&"library"), number < 2);
+        case.check(|case| run_plan(device, plan, &case.inputs));
+    }
+}
+
+/// Two convolutions and a residual, each between dequantising and quantising. The scales are powers of two, so that
+/// the floating-point reference is exact too.
+pub fn quantized_network() -> Case {
+    const IMAGE: &str = "[1,32,9,7]";
+    let filled = |name: &str, ty: &str, value: &str, shape: &str| {
+        format!("%{name}_ = constant [{value}] : {ty}[1,1,1,1]\n%{name} = broadcast %{name}_ : {ty}{shape}\n")
+    };
+    let dequantized = |x: &str, scale: &str, shape: &str| {
+        filled(&format!("{x}s"), "f32", scale, shape)
+            + &filled(&format!("{x}z"), "i8", if x.starts_with('w') { "0" } else { "-100" }, shape)
+            + &format!(
+                "%{x}f = cast %{x} : f32{shape}\n%{x}zf = cast %{x}z : f32{shape}
+                 %{x}c = sub %{x}f, %{x}zf : f32{shape}\n%{x}d = mul %{x}c, %{x}s : f32{shape}\n"
+            )
+    };
+    let quantized = |x: &str, y: &str| {
+        let constants = [("t", "0.5"), ("o", "-100"), ("l", "-128"), ("h", "127")];
+        constants.map(|(name, value)| filled(&format!("{y}{name}"), "f32", value, IMAGE)).concat()
+            + &format!(
+                "%{y}1 = div %{x}, %{y}t : f32{IMAGE}\n%{y}2 = round %{y}1 : f32{IMAGE}
+                 %{y}3 = add %{y}2, %{y}o : f32{IMAGE}\n%{y}4 = max %{y}3, %{y}l : f32{IMAGE}
+                 %{y}5 = min %{y}4, %{y}h : f32{IMAGE}\n%{y} = cast %{y}5 : i8{IMAGE}\n"
+            )
+    };
+    let conv = |x: &str, y: &str| format!("%{y} = conv %{x}d, %wd {PADDED} groups=1 : f32{IMAGE}\n");
+    let parts = [
+        format!("%x = input \"x\" : i8{IMAGE}\n%w = input \"w\" : i8[32,32,3,3]\n"),
+        dequantized("w", "0.0009765625", "[32,32,3,3]"),
+        dequantized("x", "0.25", IMAGE) + &conv("x", "p") + &quantized("p", "a"),
+        dequantized("a", "0.5", IMAGE) + &conv("a", "q") + &format!("%r = add %q, %ad : f32{IMAGE}\n"),
+        quantized("r", "y") + "output \"y\" = %y",
+    ];
+    case(&parts.concat())
+}
+
+fn a_quantized_network_stays_in_bytes(device: &Device) {
+    let case = quantized_network();
+    let graph: Graph = optimized(&case.graph);
+    let mut products = graph.values().filter(|&value| matches!(graph[value].op, Op::Conv { .. }));
+    assert!(products.all(|product| graph.dtype(product) == DType::I32));
+    let plan = lower(&graph, &settings(device, Precision::F32)).unwrap();
+    let scratch = plan.buffers.iter().filter(|buffer| matches!(buffer.kind, BufferKind::Scratch));
+    assert_eq!(scratch.map(|buffer| buffer.name.split(' ').nth(1).unwrap()).collect::<Vec<_>>(), ["i8[1,32,9,7]"]);
+    assert_eq!(plan.steps.len(), 2);
+    assert!(plan.steps[1].launch().unwrap().kernel.source.contains("#define LEFT_COPIED 1"));
+    case.check(|case| run_plan(device, plan, &case.inputs));
+}
