@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use ketch::{Libraries, Options, Precision, Target};
 
-use crate::commands::{bench, compile, devices, inspect, run, test, verify};
+use crate::commands::{bench, check, compile, devices, inspect, run, test, verify};
 use crate::report::Report;
 use crate::terminal;
 
@@ -37,6 +37,8 @@ pub enum Command {
     Inspect(inspect::Inspect),
     /// List GPUs, drivers, compilers and libraries, and how to get what is missing
     Devices,
+    /// Check a GPU on built-in models, and print a report
+    Check(check::Check),
 }
 
 impl Command {
@@ -48,6 +50,7 @@ impl Command {
             Self::Verify(command) => command.execute(),
             Self::Test(command) => Ok(command.execute(json)),
             Self::Inspect(command) => command.execute(),
+            Self::Check(command) => command.execute(),
             Self::Devices => Ok(devices::execute()),
         }
     }

@@ -80,7 +80,8 @@ pub(crate) trait Backend: Send + Sync {
     fn library_version(&self, library: Library) -> Result<String>;
 
     /// What the library proposes for a supported routine, the most promising first. It may yet refuse to run some.
-    fn algorithms(&self, routine: &Routine) -> Result<Vec<Algorithm>>;
+    /// `device` is this one, for a library that needs memory to search with.
+    fn algorithms(&self, device: &Device, routine: &Routine) -> Result<Vec<Algorithm>>;
 
     /// Replaces a captured launch in later replays.
     fn update(&self, graph: Handle, node: Handle, launch: &Launch<'_>) -> Result<()>;

@@ -88,6 +88,12 @@ impl Launch<'_> {
         let grid_fits = grid.iter().zip(GRID).all(|(size, most)| (1..=most).contains(size));
         ensure!(grid_fits, "kernel {name} has a grid of {grid:?}, but sizes run from 1 to {GRID:?}");
         ensure!((1..=THREADS).contains(&threads), "kernel {name} has {threads} threads, not 1 to {THREADS}");
+        let is_countable = !arch.is_amd() || grid[0] * threads <= u32::MAX as usize;
+        ensure!(
+            is_countable,
+            "kernel {name} has {} blocks of {threads} threads, but {arch} counts them in 32 bits",
+            grid[0]
+        );
         let most = if arch.has_clusters() { 8 } else { 1 };
         ensure!((1..=most).contains(&cluster), "kernel {name} has clusters of {cluster}, but {arch} allows {most}");
         ensure!(grid[2] % cluster == 0, "kernel {name} has clusters of {cluster}, which do not divide {grid:?}");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::backend::{Backend, Handle, Owned, Resource};
 use crate::error::ensure;
-use crate::{Arch, MemoryKind, Result, Simulation, Toolchain, cuda, sim};
+use crate::{Arch, MemoryKind, Result, Simulation, Toolchain, cuda, hip, sim};
 
 /// A GPU, real or simulated. Clones share it, and any thread may use it.
 #[derive(Clone)]
@@ -51,6 +51,21 @@ impl Device {
     /// Opens an NVIDIA GPU. Its context is the primary one, which other libraries in the process share.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Ok(Self(Arc::new(cuda::Cuda::open(ordinal)?)))
+    }
+
+    /// The number of AMD GPUs, or why there are none.
+    pub fn hip_count() -> Result<usize> {
+        hip::count()
+    }
+
+    /// The version of the HIP runtime, or why it cannot be used.
+    pub fn hip_version() -> Result<String> {
+        hip::version()
+    }
+
+    /// Opens an AMD GPU.
+    pub fn hip(ordinal: usize) -> Result<Self> {
+        Ok(Self(Arc::new(hip::Hip::open(ordinal)?)))
     }
 
     /// Makes a simulated GPU.

@@ -6,6 +6,7 @@
 mod arch;
 mod backend;
 mod cache;
+mod capture;
 mod command;
 mod cuda;
 mod device;
@@ -19,6 +20,7 @@ mod rtc;
 mod search;
 mod sim;
 mod stream;
+mod testing;
 mod toolchain;
 mod transfer;
 mod vendor;
@@ -34,26 +36,7 @@ pub use registry::{Owner, Registration};
 pub use routine::{Epilogue, Library, OPERAND_ALIGNMENT, Operands, Operation, Routine, Sliding, Strided};
 pub use sim::Simulation;
 pub use stream::{Event, Graph, Node, Stream, Waiting};
+pub use testing::hiprtc_test_archs;
 pub use toolchain::{Request, Toolchain};
 pub use transfer::{Placed, Source, Transfer, Transfers};
 pub use vendor::{Algorithm, Call};
-
-/// Runs each function, which takes a device, as one test on the simulator and one on a GPU.
-#[macro_export]
-macro_rules! on_each_device {
-    ($($test:ident),+ $(,)?) => {
-        mod sim {
-            $(#[test]
-            fn $test() {
-                super::$test(&$crate::Device::sim(Default::default()));
-            })+
-        }
-        mod cuda {
-            $(#[test]
-            #[ignore = "needs a GPU"]
-            fn $test() {
-                super::$test(&$crate::Device::cuda(0).unwrap());
-            })+
-        }
-    };
-}

@@ -25,6 +25,14 @@ macro_rules! function_table {
 }
 pub(crate) use function_table;
 
+/// Calls a function of a table, and turns its status into a `Result` that names it.
+macro_rules! call {
+    ($table:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        $table.check(stringify!($name), ($table.$name)($($argument),*))
+    };
+}
+pub(crate) use call;
+
 /// What the system's loader said.
 pub(crate) fn reason(error: &libloading::Error) -> String {
     error.source().map_or_else(|| error.to_string(), ToString::to_string)

@@ -172,10 +172,10 @@ impl Event {
 }
 
 impl Graph {
-    /// Gives a captured launch new arguments. Replays that are already enqueued keep the old ones.
+    /// Gives a captured launch new arguments or a new grid. Replays that are already enqueued keep the old ones.
     ///
     /// # Safety
-    /// `node` was captured into this graph, from a launch that differed only in arguments and footprint.
+    /// `node` was captured into this graph, from a launch that differed only in arguments, grid and footprint.
     pub unsafe fn update(&mut self, node: Node, launch: &Launch<'_>) -> Result<()> {
         self.0.device.backend().update(self.0.handle, node.0, launch)
     }

@@ -2,7 +2,9 @@
 
 use crate::command::Command;
 use crate::error::ensure;
-use crate::{Device, Error, Library, MemoryKind, OPERAND_ALIGNMENT, Operands, Result, Routine, Stream, Waiting, cuda};
+use crate::{
+    Device, Error, Library, MemoryKind, OPERAND_ALIGNMENT, Operands, Result, Routine, Stream, Waiting, cuda, hip,
+};
 
 /// A workspace starts at a multiple of this many bytes.
 const WORKSPACE_ALIGNMENT: usize = 256;
@@ -40,6 +42,11 @@ impl Device {
         Library::ALL.map(cuda::describe_library)
     }
 
+    /// The same for AMD's libraries, which are looked for only if there is an AMD GPU.
+    pub fn hip_libraries() -> [(&'static str, Result<String>); 3] {
+        hip::describe_libraries()
+    }
+
     /// Loads a library and gives its version, or else says how to get it.
     pub fn library_version(&self, library: Library) -> Result<String> {
         self.backend().library_version(library)
@@ -51,7 +58,7 @@ impl Device {
     /// that a library may not do while a graph is captured.
     pub fn algorithms(&self, routine: &Routine, most: usize) -> Result<Vec<Algorithm>> {
         require_supported(routine)?;
-        let proposed = self.backend().algorithms(routine)?;
+        let proposed = self.backend().algorithms(self, routine)?;
         let Operands { input, weights, bias, addend, result, .. } = routine.extents(0);
         let zeros = self.allocate(MemoryKind::Device, input.max(weights).max(bias).max(addend))?;
         let (result, stream) = (self.allocate(MemoryKind::Device, result)?, self.stream()?);

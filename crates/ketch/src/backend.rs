@@ -30,7 +30,7 @@ impl Backend {
                     backend
                 }
                 Err(why) if why.kind() == ErrorKind::Unavailable && !names_a_gpu => {
-                    tracing::info!("using cpu, since cuda is not available: {why}");
+                    tracing::info!("using cpu, since no GPU can be used: {why}");
                     Self::Cpu
                 }
                 Err(error) => return Err(error),

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use ketch_device::{Arch, Device, Simulation, Toolchain};
 
 use crate::error::{Lift, bad_input};
-use crate::{ErrorKind, Options, Result, Target};
+use crate::{Error, ErrorKind, Options, Result, Target};
 
 /// Makes Ketch run AMD's kernel compiler in further processes of this program, so that a crash in it is only an error.
 ///
@@ -15,15 +15,15 @@ pub fn isolate_compiler() {
     ketch_device::isolate_compiler();
 }
 
-/// Opens a GPU once for the whole process, since starting its context is slow.
-pub(crate) fn cuda_device(index: usize) -> Result<Device> {
-    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(device) = open.get(&index) {
+/// Opens a GPU of the target `cuda` or `hip` once for the whole process, since starting it is slow.
+pub(crate) fn real_device(target: Target, index: usize) -> Result<Device> {
+    static OPEN: Mutex<BTreeMap<(bool, usize), Device>> = Mutex::new(BTreeMap::new());
+    let (mut open, is_amd) = (OPEN.lock().unwrap_or_else(PoisonError::into_inner), target == Target::Hip);
+    if let Some(device) = open.get(&(is_amd, index)) {
         return Ok(device.clone());
     }
-    let device = Device::cuda(index).lift()?;
-    open.insert(index, device.clone());
+    let device = if is_amd { Device::hip(index) } else { Device::cuda(index) }.lift()?;
+    open.insert((is_amd, index), device.clone());
     Ok(device)
 }
 
@@ -45,20 +45,37 @@ fn named_arch(options: &Options) -> Result<Option<Arch>> {
     Ok(Some(arch))
 }
 
-/// The GPU that the options name. Its compiler is there too, unless a saved engine has its kernels.
+/// The GPU that the options name. With no vendor named, that is NVIDIA's if it can be used, or else AMD's.
 pub(crate) fn open(options: &Options) -> Result<Device> {
     let (wanted, index) = (named_arch(options)?, options.device.unwrap_or(0));
-    let device = match options.target {
-        Target::Sim => simulated_device(wanted, index),
-        Target::Hip => return Err(ErrorKind::Unavailable.because("this build cannot use AMD GPUs")),
-        _ => cuda_device(index)?,
+    let real = |target| {
+        let device = real_device(target, index)?;
+        let facts = device.facts();
+        if let Some(wanted) = wanted.filter(|&wanted| wanted != facts.arch) {
+            return Err(bad_input!("the GPU, {}, is {}, not {wanted}", facts.name, facts.arch));
+        }
+        with_compiler(device, options)
     };
-    let facts = device.facts();
-    if let Some(wanted) = wanted.filter(|&wanted| options.target != Target::Sim && wanted != facts.arch) {
-        return Err(bad_input!("the GPU, {}, is {}, not {wanted}", facts.name, facts.arch));
+    let is_missing = |why: &Error| why.kind() == ErrorKind::Unavailable;
+    match (options.target, wanted) {
+        (Target::Sim, _) => with_compiler(simulated_device(wanted, index), options),
+        (Target::Cuda | Target::Hip, _) => real(options.target),
+        (_, Some(arch)) => real(target_of(toolchain_for(arch))),
+        (_, None) => match real(Target::Cuda) {
+            Err(cuda) if is_missing(&cuda) => real(Target::Hip).map_err(|hip| match is_missing(&hip) {
+                true => ErrorKind::Unavailable.because(format_args!("{cuda}; and {hip}")),
+                false => hip,
+            }),
+            outcome => outcome,
+        },
     }
+}
+
+/// A device needs its compiler, unless a saved engine has its kernels.
+fn with_compiler(device: Device, options: &Options) -> Result<Device> {
+    let facts = device.facts();
     if options.compiled.target != target_name(facts.toolchain, facts.arch) {
-        facts.toolchain.version().lift()?;
+        facts.toolchain.require(facts.arch).lift()?;
     }
     Ok(device)
 }

@@ -9,7 +9,7 @@ pub fn execute() -> Report {
     let system = diagnostics::system();
     let gpu_row = |gpu: &GpuInfo| {
         let memory = format!("{} of {} free", bytes(gpu.free_bytes), bytes(gpu.total_bytes));
-        [format!("GPU {}", gpu.index), format!("{}, {}, {memory}", gpu.name, gpu.arch)]
+        [format!("{} {}", gpu.target, gpu.index), format!("{}, {}, {memory}", gpu.name, gpu.arch)]
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let devices =
@@ -19,8 +19,15 @@ pub fn execute() -> Report {
     let text = format!("Devices\n{}Software\n{}", table(devices), table(software));
 
     let gpu_json = |gpu: &GpuInfo| {
-        let GpuInfo { index, name, arch, free_bytes, total_bytes, .. } = gpu;
-        json!({ "index": index, "name": name, "arch": arch, "free_bytes": free_bytes, "total_bytes": total_bytes })
+        let GpuInfo { target, index, name, arch, free_bytes, total_bytes, .. } = gpu;
+        json!({
+            "target": target.to_string(),
+            "index": index,
+            "name": name,
+            "arch": arch,
+            "free_bytes": free_bytes,
+            "total_bytes": total_bytes,
+        })
     };
     let component_json = |component: &Component| {
         let detail = component.status.clone().unwrap_or_else(|why| why.to_string());

@@ -1,6 +1,7 @@
 //! One file for each command.
 
 pub mod bench;
+pub mod check;
 pub mod compile;
 pub mod devices;
 pub mod inspect;

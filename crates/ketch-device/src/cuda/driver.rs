@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
+pub(super) use crate::library::call;
 use crate::library::{function_table, reason};
 use crate::{Error, Result};
 
@@ -137,14 +138,6 @@ function_table! {
         fn cuGraphDestroy(graph: usize);
     }
 }
-
-/// Calls a driver function, and turns its status into a `Result` that names it.
-macro_rules! call {
-    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
-    };
-}
-pub(super) use call;
 
 static DRIVER: OnceLock<Result<(Driver, Library)>> = OnceLock::new();
 

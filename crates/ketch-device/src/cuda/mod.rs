@@ -20,7 +20,7 @@ use crate::command::Command;
 use crate::error::ensure;
 use crate::registry::Registry;
 use crate::{
-    Algorithm, Arch, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
+    Algorithm, Arch, Device, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
 };
 
 pub(crate) fn count() -> Result<usize> {
@@ -386,7 +386,7 @@ impl Backend for Cuda {
         vendor::describe(library).1
     }
 
-    fn algorithms(&self, routine: &Routine) -> Result<Vec<Algorithm>> {
+    fn algorithms(&self, _device: &Device, routine: &Routine) -> Result<Vec<Algorithm>> {
         let _context = self.enter()?;
         self.libraries.algorithms(routine)
     }

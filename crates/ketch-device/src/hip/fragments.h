@@ -172,8 +172,8 @@ template <class T> DEVICE void narrow_fragment(T, LeftFragment& to, const LaneSu
 template <class T>
 DEVICE void multiply_fragments(T, LaneSums& low, LaneSums& high, const LeftFragment& left, const RightFragment& right) {
     UNROLL for (u32 k = 0; k < 8; k++) UNROLL for (u32 i = 0; i < LANE_ROWS; i++) UNROLL for (u32 j = 0; j < 4; j++) {
-        float& sum = (j < 2 ? low : high)[2 * i + j % 2];
-        sum = amd::dot(T{}, left.rows[i][k], right.columns[j][k], sum);
+        float* sums = j < 2 ? low : high;
+        sums[2 * i + j % 2] = amd::dot(T{}, left.rows[i][k], right.columns[j][k], sums[2 * i + j % 2]);
     }
 }
 

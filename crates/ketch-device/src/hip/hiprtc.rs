@@ -1,7 +1,6 @@
 //! AMD's run-time compiler.
 
 use std::ffi::{c_char, c_int};
-use std::fs;
 use std::sync::OnceLock;
 
 use super::{child, search, support};
@@ -70,11 +69,7 @@ fn numbers_after(text: &str, mark: &str) -> Option<[u32; 3]> {
 
 /// The name of the file that holds the library's code usually tells, and is quicker to ask than the compiler.
 fn version_of_file(library: &Rtc) -> Option<[u32; 3]> {
-    let holds_code = |line: &&str| {
-        let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16).unwrap_or(0));
-        (bounds.next().unwrap_or(0)..bounds.next().unwrap_or(0)).contains(&(library.compile as usize))
-    };
-    numbers_after(fs::read_to_string("/proc/self/maps").ok()?.lines().find(holds_code)?, "/libhiprtc.so.")
+    numbers_after(search::file_of(library.compile as usize)?.to_str()?, "/libhiprtc.so.")
 }
 
 fn version() -> Result<[u32; 3]> {

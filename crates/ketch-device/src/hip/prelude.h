@@ -51,6 +51,11 @@ template <class Word> DEVICE Word ketch_swap(Word* at, Word expected, Word value
 DEVICE u32 compare_and_swap(u32* at, u32 expected, u32 value) { return ketch_swap(at, expected, value); }
 DEVICE u64 compare_and_swap(u64* at, u64 expected, u64 value) { return ketch_swap(at, expected, value); }
 
+DEVICE u32 count_up(u32* counter) { return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT); }
+DEVICE void wait_for_count(const u32* counter, u32 least) {
+    while (__hip_atomic_load(counter, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT) < least) __builtin_amdgcn_s_sleep(1);
+}
+
 // A kernel never starts before its predecessor has ended, and there is no instruction that only prefetches.
 
 DEVICE void release_next_kernel() {}

@@ -1,5 +1,6 @@
 //! Where AMD's libraries may be.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
@@ -45,4 +46,15 @@ pub fn find<T>(name: &str, versions: &[u32], read: impl Fn(&Library) -> Result<T
         }
     }
     Err(broken)
+}
+
+/// The file that a function was loaded from, with links followed.
+pub fn file_of(function: usize) -> Option<PathBuf> {
+    let holds_function = |line: &&str| {
+        let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16).unwrap_or(0));
+        (bounds.next().unwrap_or(0)..bounds.next().unwrap_or(0)).contains(&function)
+    };
+    let mappings = fs::read_to_string("/proc/self/maps").ok()?;
+    let line = mappings.lines().find(holds_function)?;
+    Some(line[line.find('/')?..].into())
 }

@@ -1,7 +1,6 @@
 //! A GPU simulated on the host, which runs the very same kernel text and is strict about the rules.
 
 mod calls;
-mod capture;
 mod cluster;
 mod compiler;
 mod grid;
@@ -17,7 +16,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use calls::Module;
-use capture::Capture;
 pub(crate) use compiler::HostCompiler;
 use fastrand::Rng;
 use grid::Grid;
@@ -25,11 +23,11 @@ use heap::Heap;
 use queues::{Operation, Queues, Recording};
 
 use crate::backend::{Backend, Handle, Resource};
+use crate::capture::Captures;
 use crate::command::Command;
-use crate::error::ensure;
 use crate::registry::Registry;
 use crate::{
-    Algorithm, Arch, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
+    Algorithm, Arch, Device, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
 };
 
 /// What memory holds before it is written: NaN in every floating-point type.
@@ -71,7 +69,7 @@ struct State {
     random: Rng,
     heap: Heap,
     queues: Queues,
-    captures: Vec<Capture>,
+    captures: Captures<Operation>,
     modules: HashMap<Handle, Arc<Module>>,
     graphs: HashMap<Handle, Recording>,
     last_handle: Handle,
@@ -87,7 +85,7 @@ impl Sim {
             random: Rng::with_seed(seed),
             heap: Heap::new(memory_bytes),
             queues: Queues::default(),
-            captures: Vec::new(),
+            captures: Captures::default(),
             modules: HashMap::new(),
             graphs: HashMap::new(),
             last_handle: 0,
@@ -115,10 +113,6 @@ impl State {
     fn launch(&self, launch: &Launch<'_>) -> Result<Operation> {
         let module = self.modules.get(&launch.function.owned.handle).ok_or_else(|| unknown("kernel"))?;
         Ok(Operation::Launch(Arc::new(Grid::new(module.clone(), launch)?)))
-    }
-
-    fn capture_of(&self, stream: Handle) -> Option<&Capture> {
-        self.captures.iter().find(|capture| capture.has_stream(stream))
     }
 }
 
@@ -193,16 +187,16 @@ impl Backend for Sim {
                 Operation::Replay(state.graphs.get(&graph).ok_or_else(|| unknown("graph"))?.clone())
             }
         };
-        match state.captures.iter_mut().find(|capture| capture.takes(stream, &operation)) {
-            Some(capture) => capture.push(stream, operation)?,
-            None => state.queues.push(stream, operation),
+        if state.captures.takes(stream, command) {
+            return state.captures.push(stream, command, operation);
         }
+        state.queues.push(stream, operation);
         Ok(())
     }
 
     fn synchronize(&self, stream: Handle, _waiting: Waiting) -> Result<()> {
         let state = &mut *self.state();
-        ensure!(state.capture_of(stream).is_none(), "cannot wait for a stream that is being captured");
+        state.captures.refuse_wait(stream)?;
         state.queues.finish_stream(stream, &state.heap, &mut state.random)
     }
 
@@ -223,20 +217,16 @@ impl Backend for Sim {
     }
 
     fn begin_capture(&self, stream: Handle) -> Result<()> {
-        let mut state = self.state();
-        ensure!(state.capture_of(stream).is_none(), "the stream is already being captured");
-        state.captures.push(Capture::new(stream));
-        Ok(())
+        self.state().captures.begin(stream)
     }
 
     fn last_captured(&self, stream: Handle) -> Result<Handle> {
-        self.state().capture_of(stream).and_then(|capture| capture.last(stream)).ok_or_else(|| unknown("launch"))
+        self.state().captures.last(stream)
     }
 
     fn end_capture(&self, stream: Handle) -> Result<Handle> {
         let mut state = self.state();
-        let position = state.captures.iter().position(|capture| capture.origin() == stream);
-        let recording = state.captures.swap_remove(position.ok_or_else(|| unknown("capture"))?).finish()?;
+        let recording = Arc::new(state.captures.end(stream)?);
         let handle = state.new_handle();
         state.graphs.insert(handle, recording);
         Ok(handle)
@@ -246,7 +236,7 @@ impl Backend for Sim {
         Ok(library::NAME.to_owned())
     }
 
-    fn algorithms(&self, routine: &Routine) -> Result<Vec<Algorithm>> {
+    fn algorithms(&self, _device: &Device, routine: &Routine) -> Result<Vec<Algorithm>> {
         Ok(library::algorithms(routine))
     }
 

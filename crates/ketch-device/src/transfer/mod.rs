@@ -281,6 +281,7 @@ mod tests {
 
     #[test]
     fn every_kernel_compiles_for_old_and_new_gpus() {
+        let amd = crate::hiprtc_test_archs();
         for (unit, pack) in [1, 2, 4, 8, 16].into_iter().flat_map(|unit| [(unit, 1), (unit, 16 / unit)]) {
             let strided = |pack, fill| Kernel::Strided { unit, pack, fill };
             let ragged = [128, 256].into_iter().filter(|_| pack > 1).map(|row| Tile::ragged(unit, row));
@@ -289,6 +290,9 @@ mod tests {
                 let (entry, source, _) = kernel.describe();
                 for arch in [75, 90].map(|capability| Arch::Nvidia { capability, specific: false }) {
                     Toolchain::Nvrtc.compile(&Request { source: &source, entry, arch }, &Cache::default()).unwrap();
+                }
+                for &arch in amd.iter().skip(unit.ilog2() as usize % 2).step_by(2) {
+                    Toolchain::Hiprtc.compile(&Request { source: &source, entry, arch }, &Cache::default()).unwrap();
                 }
             }
         }

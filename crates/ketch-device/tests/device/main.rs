@@ -1,5 +1,6 @@
 //! Tests of the device interface. Those that hold for any device run on the simulator and, on request, on a GPU.
 
+mod amd;
 mod cache;
 mod dialect;
 mod harness;

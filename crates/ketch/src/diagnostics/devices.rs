@@ -1,10 +1,12 @@
 //! What this machine has to run models with.
 
+mod check;
+
 use ketch_device::{Device, Toolchain};
 
 use crate::backend::processor_name;
 use crate::error::Lift;
-use crate::target::{self, cuda_device};
+use crate::target::{self, real_device};
 use crate::{Options, Result, Target};
 
 /// The GPUs, the processor and the software that Ketch finds.
@@ -23,11 +25,13 @@ pub struct System {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GpuInfo {
+    /// What to give [`Options::target`].
+    pub target: Target,
     /// What to give [`Options::device`].
     pub index: usize,
     /// Its product name.
     pub name: String,
-    /// Its architecture, such as `sm_80`.
+    /// Its architecture, such as `sm_80` or `gfx1100`.
     pub arch: String,
     /// The memory that no process has taken.
     pub free_bytes: usize,
@@ -47,29 +51,37 @@ pub struct Component {
 
 /// Looks for GPUs, drivers, compilers and libraries.
 pub fn system() -> System {
-    let count = Device::cuda_count().lift();
+    let (nvidia, amd) = (Device::cuda_count().lift(), Device::hip_count().lift());
     let component = |name: &str, status| Component { name: name.to_owned(), status };
+    let library = |(name, version): (&str, ketch_device::Result<String>)| component(name, version.lift());
     let mut components = vec![
-        component("NVIDIA driver", count.clone().map(|_| "found".to_owned())),
+        component("NVIDIA driver", nvidia.clone().map(|_| "found".to_owned())),
         component("NVRTC", Toolchain::Nvrtc.version().lift()),
         component("C++ compiler, for sim", Toolchain::Host.version().lift()),
     ];
-    components.extend(Device::cuda_libraries().map(|(name, version)| component(name, version.lift())));
+    components.extend(Device::cuda_libraries().map(library));
+    components.push(component("HIP runtime", Device::hip_version().lift()));
+    components.push(component("hiprtc", Toolchain::Hiprtc.version().lift()));
+    if amd.is_ok() {
+        components.extend(Device::hip_libraries().map(library));
+    }
     let mut gpus = Vec::new();
-    for index in 0..count.unwrap_or(0) {
-        match describe(index) {
-            Ok(gpu) => gpus.push(gpu),
-            Err(error) => components.push(component(&format!("GPU {index}"), Err(error))),
+    for (target, count) in [(Target::Cuda, nvidia), (Target::Hip, amd)] {
+        for index in 0..count.unwrap_or(0) {
+            match describe(target, index) {
+                Ok(gpu) => gpus.push(gpu),
+                Err(error) => components.push(component(&format!("GPU {index} of {target}"), Err(error))),
+            }
         }
     }
     System { gpus, processor: processor_name(), components }
 }
 
-fn describe(index: usize) -> Result<GpuInfo> {
-    let device = cuda_device(index)?;
+fn describe(target: Target, index: usize) -> Result<GpuInfo> {
+    let device = real_device(target, index)?;
     let (facts, memory) = (device.facts(), device.memory_use().lift()?);
     let (name, arch) = (facts.name.clone(), facts.arch.to_string());
-    Ok(GpuInfo { index, name, arch, free_bytes: memory.free, total_bytes: memory.total })
+    Ok(GpuInfo { target, index, name, arch, free_bytes: memory.free, total_bytes: memory.total })
 }
 
 /// Starts the driver of the target that these options choose, so that the first compilation does not wait for it.

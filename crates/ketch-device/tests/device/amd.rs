@@ -1,0 +1,179 @@
+//! AMD GPUs: the simulator's models of them, the real hiprtc, and the target `hip` over a stand-in for HIP.
+
+use std::process::Command;
+use std::{env, thread};
+
+use half::{bf16, f16};
+use ketch_device::{Arch, Cache, Device, Error, Launch, Request, Simulation, Toolchain, Waiting, hiprtc_test_archs};
+
+use crate::harness::{Kernel, WARP, mapped, source, words};
+use crate::{libraries, streams};
+
+const FAMILIES: [&str; 5] = ["gfx90c", "gfx90a", "gfx1030", "gfx1103", "gfx1201"];
+
+/// Reads three matrices of 16 x 16, and gives `A Bᵀ`, then that times `C`.
+const TWO_PRODUCTS: &str = "
+    for (u32 i = t; i < 384; i += LANES) shared[i] = in[i];
+    sync_block();
+    const auto matrix = [&](u32 first) { return [=](u32 line, u32 chunk) { return shared + first + 8 * line + 4 * chunk; }; };
+    LeftFragment left;
+    RightFragment right;
+    LaneSums sums[4] = {};
+    load_fragment(left, matrix(0));
+    load_fragment(right, matrix(128));
+    multiply_fragments(Half{}, sums[0], sums[1], left, right);
+    narrow_fragment(Half{}, left, sums[0], sums[1]);
+    load_fragment_transposed(right, matrix(256));
+    multiply_fragments(Half{}, sums[2], sums[3], left, right);
+    UNROLL for (u32 block = 0; block < 4; block++) UNROLL for (u32 i = 0; i < LANE_ROWS * LANE_COLUMNS; i++) {
+        const u32 row = i / LANE_COLUMNS * 8 + lane_row(), column = lane_part() * LANE_COLUMNS + i % LANE_COLUMNS;
+        out[block / 2 * 256 + row * 16 + block % 2 * 8 + column] = (int)sums[block][i];
+    }";
+
+fn simulated(arch: &str) -> Device {
+    Device::sim(Simulation::of(arch.parse().unwrap()))
+}
+
+#[test]
+fn each_familys_fragments_multiply() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let [a, b, c]: [Vec<i32>; 3] = [(); 3].map(|()| (0..256).map(|_| random.i32(-3..=3)).collect());
+    let product = |term: &dyn Fn(usize, usize, usize) -> i32| -> Vec<i32> {
+        (0..256).map(|at| (0..16).map(|k| term(at / 16, at % 16, k)).sum()).collect()
+    };
+    let first = product(&|row, column, k| a[16 * row + k] * b[16 * column + k]);
+    let second = product(&|row, column, k| first[16 * row + k] * c[16 * k + column]);
+    let expected: Vec<_> = first.iter().chain(&second).map(|&sum| sum as u32).collect();
+    let narrowings: [(_, fn(f32) -> u16); 2] =
+        [("f16", |x| f16::from_f32(x).to_bits()), ("bf16", |x| bf16::from_f32(x).to_bits())];
+    for (arch, (half, narrow)) in FAMILIES.into_iter().flat_map(|arch| narrowings.map(|half| (arch, half))) {
+        let bits: Vec<_> = [&a, &b, &c].into_iter().flatten().map(|&x| u32::from(narrow(x as f32))).collect();
+        let input: Vec<_> = bits.chunks(2).map(|pair| pair[0] | pair[1] << 16).collect();
+        let (device, body) = (simulated(arch), &format!("typedef {half} Half; {TWO_PRODUCTS}"));
+        let kernel = Kernel { body, threads: device.facts().arch.lanes(), shared_bytes: 1536, ..WARP };
+        assert_eq!(kernel.run(&device, &input, 512).unwrap(), expected, "{arch} {half}");
+    }
+}
+
+#[test]
+fn shuffles_span_the_wave() {
+    let kernel = Kernel { body: "out[t] = shuffle_xor_bits(t, LANES - 1);", threads: 128, ..WARP };
+    for (arch, lanes) in [("gfx90a", 64), ("gfx1030", 32)] {
+        assert_eq!(kernel.run(&simulated(arch), &[0], 128).unwrap(), Vec::from_iter((0..128).map(|t| t ^ (lanes - 1))));
+    }
+}
+
+fn hiprtc(body: &str, arch: Arch) -> Result<Vec<u8>, Error> {
+    Toolchain::Hiprtc.compile(&Request { source: &source(body), entry: "test", arch }, &Cache::none())
+}
+
+#[test]
+fn hiprtc_compiles_the_fragments() {
+    for arch in hiprtc_test_archs() {
+        for half in ["f16", "bf16"] {
+            assert!(hiprtc(&format!("typedef {half} Half; {TWO_PRODUCTS}"), arch).unwrap().starts_with(b"\x7fELF"));
+        }
+    }
+}
+
+#[test]
+fn hiprtc_is_spared_what_would_kill_it() {
+    let Some(&gfx1201) = hiprtc_test_archs().last() else { return };
+    let unknown = hiprtc("", "gfx1299".parse().unwrap()).unwrap_err().to_string();
+    assert!(unknown.contains("cannot compile for gfx1299"), "{unknown}");
+    let older = "amd::Vector<_Float16, 16> a = {}; amd::Vector<float, 8> c = {};
+        out[t] = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, a, c)[0];";
+    let refusal = hiprtc(older, gfx1201).unwrap_err().to_string();
+    assert!(refusal.contains("test.hip:2:") && refusal.contains("f16_w32 on gfx1201"), "{refusal}");
+    hiprtc(&format!("\n#if GFX < 0x1200\n{older}\n#endif\n"), gfx1201).unwrap();
+}
+
+#[test]
+fn the_real_runtime_says_that_there_is_no_gpu() {
+    if !hiprtc_test_archs().is_empty() && !std::path::Path::new("/dev/kfd").exists() {
+        assert!(
+            matches!(Device::hip(0), Err(Error::Unavailable(why)) if why.starts_with("the HIP runtime finds no AMD GPU"))
+        );
+    }
+}
+
+/// A process loads only one HIP, so this runs the calling test again in another, which finds the stand-in.
+fn over_the_stand_in(test: impl Fn(), failing: &str) {
+    if env::var_os("KETCH_STAND_IN_FAILS").is_some() {
+        return test();
+    }
+    let (root, mut command) = (ketch_hip_stand_in::install(), Command::new(env::current_exe().unwrap()));
+    command.env("ROCM_PATH", root.path()).env("KETCH_STAND_IN_FAILS", failing);
+    let done = command.args(["--exact", thread::current().name().unwrap()]).output().unwrap();
+    let said = String::from_utf8([done.stdout, done.stderr].concat()).unwrap();
+    assert!(done.status.success() && said.contains("1 passed"), "{said}");
+}
+
+fn live_objects() -> usize {
+    let (path, mut count) = (format!("{}/lib/libamdhip64.so.7", env::var("ROCM_PATH").unwrap()), 0);
+    // SAFETY: the stand-in has this function, which writes one number.
+    unsafe {
+        let library = libloading::Library::new(path).unwrap();
+        library.get::<unsafe extern "C" fn(&mut usize) -> i32>("standInLiveObjects").unwrap()(&mut count);
+    }
+    count
+}
+
+fn a_graph_takes_a_new_grid(device: &Device) {
+    let kernel = Kernel { body: "out[block_x()] += !t ? in[0] : 0;", threads: 1, ..WARP };
+    let (one, counts, stream) = (mapped(device, &[1]), mapped(device, &[0; 3]), device.stream().unwrap());
+    let (function, mut node) = (kernel.load(device).unwrap(), None);
+    let graph = stream.capture(&mut || {
+        kernel.enqueue(&stream, &function, &one, &counts)?;
+        stream.last_captured().map(|last| node = Some(last))
+    });
+    let mut graph = graph.unwrap();
+    // SAFETY: the node is this graph's, and the memory outlives the wait.
+    unsafe {
+        stream.replay(&graph).unwrap();
+        kernel
+            .bound(&function, &one, &counts, |&launch| {
+                graph.update(node.unwrap(), &Launch { grid: [2, 1, 1], ..launch })
+            })
+            .unwrap();
+        stream.replay(&graph).unwrap();
+    }
+    stream.synchronize(Waiting::Sleep).unwrap();
+    assert_eq!(words(&counts), [2, 1, 0]);
+}
+
+fn streams_and_graphs() {
+    let device = Device::hip(1).unwrap();
+    assert_eq!((device.facts().arch.to_string(), device.facts().integrated), ("gfx90a".to_owned(), false));
+    assert!(Device::hip(0).unwrap().facts().integrated);
+    streams::DEVICE_TESTS.iter().for_each(|test| test(&device));
+    a_graph_takes_a_new_grid(&device);
+    assert_eq!(live_objects(), 0);
+}
+
+#[test]
+fn hip_runs_streams_and_graphs() {
+    over_the_stand_in(streams_and_graphs, "");
+}
+
+#[test]
+fn hip_does_the_same_with_no_graphs() {
+    over_the_stand_in(streams_and_graphs, "hipGraphInstantiateWithFlags");
+    over_the_stand_in(streams_and_graphs, "hipGraphExecKernelNodeSetParams");
+}
+
+#[test]
+fn hip_calls_the_libraries() {
+    let test = || {
+        for test in libraries::DEVICE_TESTS {
+            // No plan for AMD has a library pool float64 numbers.
+            if let Err(panic) = std::panic::catch_unwind(|| test(&Device::hip(1).unwrap())) {
+                let (_, failures) = panic.downcast_ref::<String>().unwrap().split_once(" runs:\n").unwrap();
+                assert!(failures.lines().all(|line| line.contains("pool of f64") && line.ends_with("compute in f64")));
+            }
+        }
+        // Only the libraries' handles stay, and the kernels that finish their epilogues.
+        assert!(live_objects() <= libraries::DEVICE_TESTS.len() * 8, "{}", live_objects());
+    };
+    over_the_stand_in(test, "");
+}
