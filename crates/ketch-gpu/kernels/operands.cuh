@@ -17,7 +17,10 @@ DEVICE void take_turn() {
 }
 
 DEVICE u32 loader_index() { return thread_index() - (THREADS - LOADERS); }
-DEVICE bool has_depth(const Arguments& args, Offset k) { return DEPTH % (SLAB_DEPTH * SPLIT * STAGE_SLABS) == 0 || k < DEPTH; }
+// A depth that varies may not even fill the first stages.
+DEVICE bool has_depth(const Arguments& args, Offset k) {
+    return (!DEPTH_VARIES && DEPTH % (SLAB_DEPTH * SPLIT * STAGE_SLABS) == 0) || k < DEPTH;
+}
 
 // Starts copying LINES rows of a slab. `chunk(row, k, real)` gives the address of a row's elements from chunk k on.
 // A rehearsal only works out the addresses, so that the real thing finds most of that done.

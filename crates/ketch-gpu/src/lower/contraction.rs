@@ -64,9 +64,10 @@ impl<'g> Contraction<'g> {
         }
     }
 
-    /// Whether it has too few rows or columns to fill a tile. That is assumed, since the wrong kernel is very slow.
+    /// Whether it has too few rows or columns to fill a tile. A size that varies may grow, and so is not too few.
     pub fn is_thin(&self) -> bool {
-        self.columns.less_than(if self.batch == 1 { 3 } else { 5 }) || self.rows.less_than(3)
+        let is_at_most = |size: &Dim, most: i64| size.as_fixed().is_some_and(|size| size <= most);
+        is_at_most(&self.rows, 2) || is_at_most(&self.columns, if self.batch == 1 { 2 } else { 4 })
     }
 
     /// The types in which the matrix units would take the operands, if they can.

@@ -145,6 +145,7 @@ impl Lowering<'_> {
         prepared.define_supply(&mut source, Side::Right);
         product.define_result(&mut source, group, vector_width(&product.columns, tile.widest_result()));
         source.define_counts(&[
+            ("DEPTH_VARIES", problem.depth_varies.into()),
             ("TILE_ROWS", tile.rows),
             ("TILE_COLUMNS", tile.columns),
             ("WARPS_DOWN", tile.warps_down),
