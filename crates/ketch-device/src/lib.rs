@@ -28,6 +28,7 @@ mod vendor;
 pub use arch::{Arch, UnknownArch};
 pub use cache::{Cache, Key};
 pub use command::{Access, Launch, Span};
+pub use cuda::nvrtc_ptx;
 pub use device::{Device, Facts, Function, MemoryUse};
 pub use error::{Error, Result};
 pub use hip::isolate_compiler;

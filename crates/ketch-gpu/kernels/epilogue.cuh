@@ -2,13 +2,12 @@
 //
 // If one warp has the whole depth, each thread finishes its own sums. Otherwise the partial sums meet in shared memory
 // at PARTIAL_OFFSET, and each of the cluster's SPLIT blocks finishes some of the rows.
+// The operands of BATCH vectors are loaded together, one batch ahead. The first loads overlap the multiplication.
 
 constexpr u32 WORKERS = WARPS_DOWN * WARPS_ACROSS * WARPS_DEEP * LANES, PARTS = SPLIT * WARPS_DEEP;
 constexpr u32 OWN_ROWS = (TILE_ROWS + SPLIT - 1) / SPLIT, PARTIAL_PITCH = TILE_COLUMNS + 4;
 constexpr u32 ROW_VECTORS = TILE_COLUMNS / WIDTH, RUN_VECTORS = 8 / WIDTH;
 constexpr u32 SLOTS = PARTS == 1 ? Sums::RUNS * RUN_VECTORS : (OWN_ROWS * ROW_VECTORS + WORKERS - 1) / WORKERS;
-// The operands of BATCH vectors are loaded together, one batch ahead. The first loads overlap the multiplication.
-constexpr u32 BATCHES = (SLOTS + BATCH - 1) / BATCH;
 
 // A block's position in the product.
 struct Tile {
@@ -40,54 +39,72 @@ DEVICE void join_cluster(const Arguments& args, const Tile& tile) {
 #endif
 }
 
+// Each loop over slots or runs is a template that calls itself, so that every index into registers is a constant
+// before the optimiser sees it.
 struct Epilogue {
-    Result results[2][BATCH];
-    bool real[2][BATCH];
+    Result results[2 * BATCH];
+    bool real[2 * BATCH];
 
-    DEVICE void locate(const Arguments& args, const Tile& tile, const Sums& sums, u32 batch = 0) {
-        EACH(BATCH) {
-            const u32 slot = batch * BATCH + e, vector = slot * WORKERS + thread_index();
-            if (slot >= SLOTS) break;
-            const u32 row = PARTS == 1 ? sums.row(slot / RUN_VECTORS) : cluster_rank() * OWN_ROWS + vector / ROW_VECTORS;
-            const u32 column = PARTS == 1 ? sums.column(slot / RUN_VECTORS) + slot % RUN_VECTORS * WIDTH : vector % ROW_VECTORS * WIDTH;
+    // This and `fetch` go from SLOT to the end of its batch.
+    template <u32 SLOT = 0> DEVICE void locate(const Arguments& args, const Tile& tile, const Sums& sums) {
+        if constexpr (SLOT < SLOTS) {
+            constexpr u32 RUN = SLOT / RUN_VECTORS, HELD = SLOT % (2 * BATCH);
+            const u32 vector = SLOT * WORKERS + thread_index();
+            const u32 row = PARTS == 1 ? sums.row(RUN) : cluster_rank() * OWN_ROWS + vector / ROW_VECTORS;
+            const u32 column = PARTS == 1 ? sums.column(RUN) + SLOT % RUN_VECTORS * WIDTH : vector % ROW_VECTORS * WIDTH;
             const bool has_row = (PARTS == 1 || row < TILE_ROWS) & tile.has_row(args, row), has_column = tile.has_column(args, column);
-            real[batch % 2][e] = has_row & has_column & (PARTS == 1 || vector < OWN_ROWS * ROW_VECTORS);
+            real[HELD] = has_row & has_column & (PARTS == 1 || vector < OWN_ROWS * ROW_VECTORS);
             // Past the edges it loads for the tile's corner. With no branch, equal loads of a bias are made once.
-            results[batch % 2][e].locate(args, tile.batch, tile.first_row + (has_row ? row : 0),
-                                         (tile.first_column + (has_column ? column : 0)) / WIDTH);
+            results[HELD].locate(args, tile.batch, tile.first_row + (has_row ? row : 0), (tile.first_column + (has_column ? column : 0)) / WIDTH);
+            if constexpr ((SLOT + 1) % BATCH != 0) locate<SLOT + 1>(args, tile, sums);
         }
     }
 
-    DEVICE void fetch(const Arguments& args, u32 batch = 0) {
-        EACH(BATCH) if (batch * BATCH + e < SLOTS) results[batch % 2][e].fetch(args);
+    template <u32 SLOT = 0> DEVICE void fetch(const Arguments& args) {
+        if constexpr (SLOT < SLOTS) {
+            results[SLOT % (2 * BATCH)].fetch(args);
+            if constexpr ((SLOT + 1) % BATCH != 0) fetch<SLOT + 1>(args);
+        }
     }
 
     // Follows `locate` and `fetch`.
     DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) {
         Sum* partial = (Sum*)(shared_memory() + PARTIAL_OFFSET);
-        if (PARTS > 1) exchange(args, tile, sums, partial);
-        UNROLL for (u32 batch = 0; batch < BATCHES; batch++) {
-            locate(args, tile, sums, batch + 1);
-            fetch(args, batch + 1);
-            UNROLL for (u32 i = 0; i < BATCH; i++) {
-                const u32 slot = batch * BATCH + i;
-                if (slot >= SLOTS || !real[batch % 2][i]) continue;
-                Sum values[WIDTH] = {};
-                if (PARTS == 1) { EACH(WIDTH) values[e] = sums.element(slot / RUN_VECTORS, slot % RUN_VECTORS * WIDTH + e); }
-                else { add_parts(values, partial, slot * WORKERS + thread_index()); }
-                results[batch % 2][i].store(args, values);
-            }
+        if constexpr (PARTS > 1) {
+            send_from<0>(args, tile, sums, partial);
+#if SPLIT > 1
+            wait_for_mail(mailbox());
+#else
+            sync_block();
+#endif
         }
+        store_from<0>(args, tile, sums, partial);
     }
 
-    static DEVICE void exchange(const Arguments& args, const Tile& tile, const Sums& sums, Sum* partial) {
-        UNROLL for (u32 run = 0; run < Sums::RUNS; run++) {
-            const u32 row = sums.row(run), part = cluster_rank() * WARPS_DEEP + sums.layer;
-            if (!tile.has_row(args, row)) continue;
-            Sum* to = partial + (part * OWN_ROWS + row % OWN_ROWS) * PARTIAL_PITCH + sums.column(run);
+    template <u32 SLOT> DEVICE void store_from(const Arguments& args, const Tile& tile, const Sums& sums, const Sum* partial) {
+        if constexpr (SLOT % BATCH == 0) {
+            locate<SLOT + BATCH>(args, tile, sums);
+            fetch<SLOT + BATCH>(args);
+        }
+        if (real[SLOT % (2 * BATCH)]) {
+            Sum values[WIDTH] = {};
+            if constexpr (PARTS == 1) sums.read<SLOT / RUN_VECTORS, SLOT % RUN_VECTORS * WIDTH, WIDTH>(values);
+            else add_parts(values, partial, SLOT * WORKERS + thread_index());
+            results[SLOT % (2 * BATCH)].store(args, values);
+        }
+        if constexpr (SLOT + 1 < SLOTS) store_from<SLOT + 1>(args, tile, sums, partial);
+    }
+
+    // Sends partial sums to the blocks that finish their rows.
+    template <u32 RUN> static DEVICE void send_from(const Arguments& args, const Tile& tile, const Sums& sums, Sum* partial) {
+        const u32 row = sums.row(RUN), part = cluster_rank() * WARPS_DEEP + sums.layer;
+        if (tile.has_row(args, row)) {
+            Sum* to = partial + (part * OWN_ROWS + row % OWN_ROWS) * PARTIAL_PITCH + sums.column(RUN);
+            Sum run[8];
+            sums.read<RUN, 0, 8>(run);
             UNROLL for (u32 half = 0; half < 8; half += 4) {
                 float values[4];  // Only the bits matter.
-                EACH(4) values[e] = reinterpret<float>(sums.element(run, half + e));
+                EACH(4) values[e] = reinterpret<float>(run[half + e]);
 #if SPLIT > 1
                 store_in_cluster(to + half, row / OWN_ROWS, values, mailbox());
 #else
@@ -95,11 +112,7 @@ struct Epilogue {
 #endif
             }
         }
-#if SPLIT > 1
-        wait_for_mail(mailbox());
-#else
-        sync_block();
-#endif
+        if constexpr (RUN + 1 < Sums::RUNS) send_from<RUN + 1>(args, tile, sums, partial);
     }
 
     static DEVICE void add_parts(Sum (&values)[WIDTH], const Sum* partial, u32 vector) {

@@ -36,8 +36,11 @@ struct Sums {
     // A lane's sums form runs of eight neighbouring columns.
     DEVICE u32 row(u32 run) const { return first_row + run % (WARP_ROWS / 8) * 8 + thread_index() % LANES / 4; }
     DEVICE u32 column(u32 run) const { return first_column + run / (WARP_ROWS / 8) * BAND + thread_index() % 4 * 8; }
-    DEVICE Sum element(u32 run, u32 e) const {
-        const u32 down = run % (WARP_ROWS / 8), band = run / (WARP_ROWS / 8);
-        return blocks[down / 2][band * 4 + e / 2][down % 2 * 2 + e % 2];
+    // Gives COUNT sums of a run, from its column FIRST on. The indices are worked out by the front end, since NVRTC 13's
+    // optimiser can fold them wrongly when they come from unrolled loops.
+    template <u32 RUN, u32 FIRST, u32 COUNT> DEVICE void read(Sum* values) const {
+        constexpr u32 DOWN = RUN % (WARP_ROWS / 8), ACROSS = RUN / (WARP_ROWS / 8) * 4 + FIRST / 2;
+        *values = blocks[DOWN / 2][ACROSS][DOWN % 2 * 2 + FIRST % 2];
+        if constexpr (COUNT > 1) read<RUN, FIRST + 1, COUNT - 1>(values + 1);
     }
 };

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use driver::*;
 pub(crate) use nvrtc::NvrtcCompiler;
+pub use nvrtc::nvrtc_ptx;
 pub(crate) use vendor::describe as describe_library;
 
 use crate::backend::{Backend, Handle, Resource};

@@ -32,11 +32,15 @@ function_table! {
         fn nvrtcGetProgramLog(program: usize, log: *mut c_char);
         fn nvrtcGetCUBINSize(program: usize, size: *mut usize);
         fn nvrtcGetCUBIN(program: usize, cubin: *mut c_char);
+        fn nvrtcGetPTXSize(program: usize, size: *mut usize);
+        fn nvrtcGetPTX(program: usize, ptx: *mut c_char);
     }
 }
 
 struct Nvrtc {
     rtc: Rtc,
+    /// The same, but reading the PTX.
+    to_ptx: Rtc,
     version: String,
     _libraries: Vec<Library>,
 }
@@ -88,8 +92,21 @@ impl Nvrtc {
                 log: (functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog),
                 code: (functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN),
             };
-            Ok(Self { rtc, version: format!("NVRTC {major}.{minor}"), _libraries })
+            let to_ptx = Rtc { code: (functions.nvrtcGetPTXSize, functions.nvrtcGetPTX), ..rtc };
+            Ok(Self { rtc, to_ptx, version: format!("NVRTC {major}.{minor}"), _libraries })
         }
+    }
+}
+
+/// What NVRTC's optimiser makes of a kernel, for tests that check its work.
+pub fn nvrtc_ptx(request: &Request<'_>) -> Result<String> {
+    // A virtual architecture stops it before the assembler.
+    let options =
+        NvrtcCompiler.options(request.arch).iter().map(|option| option.replace("=sm_", "=compute_")).collect();
+    let job = Job { file_name: format!("{}.cu", request.entry), text: NvrtcCompiler.text(request), options };
+    match Nvrtc::get()?.to_ptx.run(&job) {
+        Ok(ptx) => Ok(String::from_utf8_lossy(&ptx).into_owned()),
+        Err(Refusal { log, .. }) => Err(Error::Compile { entry: request.entry.to_owned(), log }),
     }
 }
 

@@ -10,6 +10,19 @@ use crate::{optimized, run_plan, settings, storage};
 
 on_every_device!(every_rival_is_right, tuning_keeps_the_results);
 
+/// A bias and a residual that are loaded in several batches, with every tile full.
+pub const FULL_TILES: &str = r#"
+    %x = input "x" : f16[1,64,16,32]
+    %r = input "r" : f16[1,16,32,256]
+    %w = input "w" : f16[256,64,1,1]
+    %b = input "wb" : f16[1,256,1,1]
+    %c = conv %x, %w size=[1,1] strides=[1,1] dilations=[1,1] before=[0,0] groups=1 : f16[1,256,16,32]
+    %s = broadcast %b : f16[1,256,16,32]
+    %a = add %c, %s : f16[1,256,16,32]
+    %t = transpose %a order=[0,2,3,1] : f16[1,16,32,256]
+    %y = add %t, %r : f16[1,16,32,256]
+    output "y" = %y"#;
+
 /// Inputs whose names start with `w` become weights.
 pub const LAYERS: &[&str] = &[
     // A padded convolution with a bias, an activation and a residual, whose sizes fill no tile.
@@ -70,13 +83,7 @@ pub const LAYERS: &[&str] = &[
     r#"%x = input "x" : f32[300,24]
        %y = softmax %x axis=0 log=false : f32[300,24]
        output "y" = %y"#,
-    // A residual that is loaded in several batches, with every tile full.
-    r#"%x = input "x" : f16[512,64]
-       %r = input "r" : f16[512,256]
-       %w = input "w" : f16[64,256]
-       %p = matmul %x, %w : f16[512,256]
-       %y = add %p, %r : f16[512,256]
-       output "y" = %y"#,
+    FULL_TILES,
     r#"%x = input "x" : f32[1,1100]
        %w = input "w" : f32[1100,21]
        %y = matmul %x, %w : f32[1,21]

@@ -12,6 +12,7 @@ macro_rules! on_every_device {
     };
 }
 
+mod accumulators;
 mod integers;
 mod layers;
 mod libraries;
