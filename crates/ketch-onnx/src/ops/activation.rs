@@ -35,10 +35,36 @@ pub(super) const RULES: &[(&str, Rule)] = &[
     ("Tanh", One(|c| c.input(0)?.unary(Unary::Tanh))),
     ("ThresholdedRelu", One(|c| c.input(0)?.greater(c.float_or("alpha", 1.0)?)?.select(c.input(0)?, 0.0))),
     ("com.microsoft.BiasGelu", One(|c| gelu(c.input(0)?.add(c.input(1)?)?, false))),
+    ("com.microsoft.BiasSplitGelu", One(bias_split_gelu)),
     ("com.microsoft.FastGelu", One(|c| gelu(c.input(0)?.add_optional(c.optional(1))?, true))),
     ("com.microsoft.Gelu", One(|c| gelu(c.input(0)?, false))),
     ("com.microsoft.QuickGelu", One(|c| swish(c.input(0)?, c.float_or("alpha", 1.702)?))),
 ];
+
+/// The activation that ONNX Runtime's optimiser has fused into a node, with its two parameters.
+pub(super) fn fused<'a>(c: &Call<'a>, x: Term<'a>, [alpha, beta]: [Option<f64>; 2]) -> Result<Term<'a>> {
+    match c.text("activation")?.unwrap_or_default() {
+        "" => Ok(x),
+        "Clip" => x.max(alpha.unwrap_or(f64::NEG_INFINITY))?.min(beta.unwrap_or(f64::INFINITY)),
+        "Elu" => elu(x, alpha.unwrap_or(1.0)),
+        "HardSigmoid" => hard_sigmoid(x, alpha.unwrap_or(0.2), beta.unwrap_or(0.5)),
+        "HardSwish" => x.mul(hard_sigmoid(x, 1.0 / 6.0, 0.5)?),
+        "LeakyRelu" => leaky(x, x.like(alpha.unwrap_or(0.01))),
+        "Relu" => x.max(0.0),
+        "Sigmoid" => x.unary(Unary::Sigmoid),
+        "Softplus" => softplus(x),
+        "Softsign" => softsign(x),
+        "Tanh" => x.unary(Unary::Tanh),
+        other => Err(unsupported!("the activation {other:?}")),
+    }
+}
+
+/// The first half of the last axis, gated by the second.
+fn bias_split_gelu<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let x = c.input(0)?.add(c.input(1)?)?;
+    let (last, half) = (x.axis(-1)?, x.dim(x.axis(-1)?)?.floor_div(2));
+    x.narrow(last, 0, &half)?.mul(gelu(x.narrow(last, &half, &half)?, false)?)
+}
 
 pub(super) fn leaky<'a>(x: Term<'a>, slope: Term<'a>) -> Result<Term<'a>> {
     x.less(0.0)?.select(x.mul(slope)?, x)
@@ -107,6 +133,9 @@ fn along_axis<'a>(c: &Call<'a>, apply: fn(&Call<'a>, Term<'a>, usize) -> Result<
 }
 
 fn hardmax<'a>(c: &Call<'a>, x: Term<'a>, axis: usize) -> Result<Term<'a>> {
+    if x.dim(axis)?.equals(0) {
+        return Ok(x);
+    }
     let op = Op::ArgReduce { axis, largest: true, last: false };
     let best = c.builder.push(op, &[x], DType::I64, x.shape().with(axis, 1))?;
     c.builder.iota(&x.dim(axis)?)?.along(axis, x.rank())?.equal(best)?.cast(x.dtype())

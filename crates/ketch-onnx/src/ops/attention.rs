@@ -1,4 +1,4 @@
-//! Attention, and the operators that language models use around it.
+//! Attention and its caches.
 
 use ketch_ir::{Combine, Compare, DType, Dim, Op, Reduce, Shape, Unary};
 
@@ -10,8 +10,8 @@ use crate::term::{Term, indexed_along};
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("Attention", Many(attention)),
-    ("RotaryEmbedding", One(rotary_embedding)),
     ("TensorScatter", One(tensor_scatter)),
+    ("ai.onnx.preview.FlexAttention", One(flex_attention)),
 ];
 
 /// From `[batch, steps, heads * size]` to `[batch, heads, steps, size]`.
@@ -42,20 +42,15 @@ fn attention<'a>(c: &Call<'a>) -> Result<Vec<Term<'a>>> {
     let with_past = |new, position| c.optional(position).map_or(Ok(new), |past| c.builder.concat(&[past, new], 2));
     let q = headed(0, "q_num_heads")?;
     let (k, v) = (with_past(headed(1, "kv_num_heads")?, 4)?, with_past(headed(2, "kv_num_heads")?, 5)?);
-    let ([batch, heads, queries, size], [_, _, keys, _]) = (q.dims()?, k.dims()?);
-    let scale = c.float("scale")?.unwrap_or_else(|| (size.pin() as f64).sqrt().recip());
-    let bias = attention_bias(c, q, &keys)?;
-    let (y, scores) = if c.wants(3) || c.float_or("softcap", 0.0)? > 0.0 || q.dtype() != v.dtype() {
-        let (y, scores) = attention_in_steps(c, [q, share_heads(k, &heads)?, share_heads(v, &heads)?], scale, bias)?;
-        (y, Some(scores))
-    } else {
-        let all_pairs = Shape(vec![batch, heads, queries, keys]);
-        let bias = bias.map(|bias| bias.broadcast(&all_pairs)).transpose()?;
-        let operands: Vec<_> = [q, k, v].into_iter().chain(bias).collect();
-        let op = Op::Attention { scale: (scale as f32).to_bits() };
-        (c.builder.push(op, &operands, q.dtype(), q.shape().with(3, v.dim(3)?))?, None)
-    };
-    Ok([if is_packed { join_heads(y)? } else { y }, k, v].into_iter().chain(scores).collect())
+    let bias = attention_bias(c, q, &k.dim(2)?)?;
+    let scores = Scores { scale: c.float("scale")?, cap: c.float_or("softcap", 0.0)?, bias };
+    let joined = |y| if is_packed { join_heads(y) } else { Ok(y) };
+    if !c.wants(3) {
+        return Ok(vec![joined(scores.attend([q, k, v])?)?, k, v]);
+    }
+    let (stages, mode) = (scores.stages(q, k)?, c.int_or("qk_matmul_output_mode", 0)?);
+    let shown = stages.get(mode as usize).ok_or_else(|| invalid!("qk_matmul_output_mode is {mode}"))?;
+    Ok(vec![joined(weighted_values(stages[3], v)?.cast(q.dtype())?)?, k, v, shown.cast(q.dtype())?])
 }
 
 /// What the mask, causality, the window and the sequences' lengths add to the scores.
@@ -93,45 +88,71 @@ fn attention_bias<'a>(c: &Call<'a>, q: Term<'a>, keys: &Dim) -> Result<Option<Te
     conditions.into_iter().try_fold(bias, |bias, allowed| hide(bias, allowed).map(Some))
 }
 
-/// The result, and the scores at the step that the node asks for.
-fn attention_in_steps<'a>(
-    c: &Call<'a>,
-    [q, k, v]: [Term<'a>; 3],
-    scale: f64,
-    bias: Option<Term<'a>>,
-) -> Result<(Term<'a>, Term<'a>)> {
-    let (dtype, cap) = (q.widened()?.dtype(), c.float_or("softcap", 0.0)?);
-    let products = q.cast(dtype)?.matmul(k.cast(dtype)?.move_axis(3, 2)?, dtype)?.mul(scale)?;
-    let capped = if cap > 0.0 { products.div(cap)?.unary(Unary::Tanh)?.mul(cap)? } else { products };
-    let biased = capped.add_optional(bias.map(|bias| bias.cast(dtype)).transpose()?)?;
-    let is_blind = biased.reduce(Reduce::Max, &[3])?.equal(f64::NEG_INFINITY)?;
-    let weights = is_blind.select(biased.like(0.0), biased.apply(Op::Softmax { axis: 3, log: false })?)?;
-    let mode = c.int_or("qk_matmul_output_mode", 0)?;
-    let shown = [products, capped, biased, weights].get(mode as usize).copied();
-    let shown = shown.ok_or_else(|| invalid!("qk_matmul_output_mode is {mode}"))?;
-    Ok((weights.matmul(v.cast(dtype)?, dtype)?.cast(q.dtype())?, shown.cast(q.dtype())?))
+/// How the products of queries and keys become scores.
+pub(super) struct Scores<'a> {
+    /// By default, one over the root of a head's size.
+    pub(super) scale: Option<f64>,
+    /// If it is positive, the bound that a hyperbolic tangent keeps them within.
+    pub(super) cap: f64,
+    pub(super) bias: Option<Term<'a>>,
 }
 
-/// Turns pairs of each head's first elements, which are neighbours or half the span apart.
-fn rotary_embedding<'a>(c: &Call<'a>) -> Result<Term<'a>> {
-    let input = c.input(0)?;
-    let x = if input.rank() == 3 { split_heads(input, c.required("num_heads", Call::int)?)? } else { input };
-    let [_, _, _, size] = x.dims()?;
-    let span = c.int("rotary_embedding_dim")?.filter(|&span| span != 0).map_or(size.clone(), Dim::fixed);
-    let table = |position| {
-        let table = c.input(position)?;
-        c.optional(3).map_or(Ok(table), |steps| table.take(0, steps))?.unsqueeze(1)
-    };
-    let (cos, sin, half, interleaved) = (table(1)?, table(2)?, span.floor_div(2), c.flag("interleaved", false)?);
-    let (second, step, pair_axis) = if interleaved { (Dim::fixed(1), 2, 4) } else { (half.clone(), 1, 3) };
-    let (a, b) = (x.slice(3, 0.into(), step, half.clone())?, x.slice(3, second, step, half)?);
-    let turned =
-        [a.mul(cos)?.sub(b.mul(sin)?)?.unsqueeze(pair_axis)?, a.mul(sin)?.add(b.mul(cos)?)?.unsqueeze(pair_axis)?];
-    let mut y = c.builder.concat(&turned, pair_axis)?.reshape_to(x.shape().with(3, &span))?;
-    if !span.equals(&size) {
-        y = c.builder.concat(&[y, x.narrow(3, &span, size - &span)?], 3)?;
+impl<'a> Scores<'a> {
+    fn scale_for(&self, q: Term<'a>) -> Result<f64> {
+        let [_, _, _, size] = q.dims()?;
+        Ok(self.scale.unwrap_or_else(|| (size.pin() as f64).sqrt().recip()))
     }
-    if input.rank() == 3 { join_heads(y) } else { Ok(y) }
+
+    pub(super) fn attend(&self, [q, k, v]: [Term<'a>; 3]) -> Result<Term<'a>> {
+        if self.cap > 0.0 || q.dtype() != v.dtype() {
+            return weighted_values(self.stages(q, k)?[3], v)?.cast(q.dtype());
+        }
+        let op = Op::Attention { scale: (self.scale_for(q)? as f32).to_bits() };
+        let all_pairs = q.shape().with(3, k.dim(2)?);
+        let bias = self.bias.map(|bias| bias.broadcast(&all_pairs)).transpose()?;
+        let operands: Vec<_> = [q, k, v].into_iter().chain(bias).collect();
+        q.builder.push(op, &operands, q.dtype(), q.shape().with(3, v.dim(3)?))
+    }
+
+    fn products(&self, q: Term<'a>, k: Term<'a>) -> Result<Term<'a>> {
+        let (scale, q) = (self.scale_for(q)?, q.widened()?);
+        q.matmul(share_heads(k, &q.dim(1)?)?.cast(q.dtype())?.move_axis(3, 2)?, q.dtype())?.mul(scale)
+    }
+
+    /// The scaled products, those capped, those with the bias, and the weights.
+    fn stages(&self, q: Term<'a>, k: Term<'a>) -> Result<[Term<'a>; 4]> {
+        let (products, cap) = (self.products(q, k)?, self.cap);
+        let capped = if cap > 0.0 { products.div(cap)?.unary(Unary::Tanh)?.mul(cap)? } else { products };
+        let biased = capped.add_optional(self.bias.map(|bias| bias.cast(capped.dtype())).transpose()?)?;
+        let is_blind = biased.reduce(Reduce::Max, &[3])?.equal(f64::NEG_INFINITY)?;
+        let weights = is_blind.select(biased.like(0.0), biased.apply(Op::Softmax { axis: 3, log: false })?)?;
+        Ok([products, capped, biased, weights])
+    }
+}
+
+fn weighted_values<'a>(weights: Term<'a>, v: Term<'a>) -> Result<Term<'a>> {
+    weights.matmul(share_heads(v, &weights.dim(1)?)?.cast(weights.dtype())?, weights.dtype())
+}
+
+/// Attention whose scores and weights each pass through a subgraph.
+fn flex_attention<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (q, k, v) = (c.input(0)?, c.input(1)?, c.input(2)?);
+    let scores = Scores { scale: c.float("scale")?, cap: 0.0, bias: None };
+    if c.graph("score_mod")?.or(c.graph("prob_mod")?).is_none() {
+        return scores.attend([q, k, v]);
+    }
+    let modified = |x: Term<'a>, name: &str| {
+        let Some(body) = c.graph(name)? else { return Ok(x) };
+        let outputs: Vec<_> = c.frame.inline(body, &[Some(x)])?.into_iter().map(|y| c.builder.term(y)).collect();
+        match outputs[..] {
+            [y] if y.dtype() == x.dtype() && y.shape().equals(&x.shape()) => Ok(y),
+            _ => Err(invalid!("{name} does not give one {}{}", x.dtype(), x.shape())),
+        }
+    };
+    let products = scores.products(q, k)?;
+    let products = products.cast(c.dtype("softmax_precision")?.unwrap_or(products.dtype()))?;
+    let weights = modified(products, "score_mod")?.apply(Op::Softmax { axis: 3, log: false })?;
+    weighted_values(modified(weights, "prob_mod")?, v)?.cast(q.dtype())
 }
 
 /// Writes new steps into a cache, from a position for each sequence.

@@ -1,6 +1,6 @@
 //! Operators that make a tensor from no data.
 
-use ketch_ir::{Compare, DType, Dim, Shape, Tensor};
+use ketch_ir::{Compare, DType, Dim, Op, Shape, Tensor};
 
 use super::Rule::{self, One};
 use crate::Result;
@@ -57,14 +57,38 @@ fn trilu<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     low.compare(Compare::LessOrEqual, high.into())?.select(x, 0.0)
 }
 
+/// A scalar that is a whole number. A free size stays free, even if it has been cast to a float.
+fn whole(x: Term<'_>) -> Result<Option<Dim>> {
+    /// Float32 holds every integer up to here.
+    const EXACT: i64 = 1 << 24;
+    if !x.dtype().is_float() {
+        return x.to_dim().map(Some);
+    }
+    let mut node = x.builder.graph()[x.value].clone();
+    while node.op == Op::Reshape {
+        node = x.builder.graph()[node.inputs[0]].clone();
+    }
+    let source = node.inputs.first().map(|&source| x.builder.term(source));
+    match (node.op, source) {
+        (Op::Cast, Some(source)) if source.dtype().is_integer() && x.dtype().bytes() >= 4 => {
+            Ok(Some(source.to_dim()?).filter(|size| size.less_than(EXACT) && !size.less_than(-EXACT)))
+        }
+        _ => {
+            let value = x.to_float()?;
+            Ok((value.fract() == 0.0 && value.abs() < EXACT as f64).then(|| Dim::fixed(value as i64)))
+        }
+    }
+}
+
 fn range<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     let (start, limit, delta) = (c.input(0)?.to_scalar()?, c.input(1)?, c.input(2)?.to_scalar()?);
     ensure!(delta.to_float()? != 0.0, "the step is zero");
-    let count = if start.dtype().is_float() {
-        Dim::fixed(((limit.to_float()? - start.to_float()?) / delta.to_float()?).ceil() as i64)
-    } else {
-        let step = delta.to_dim()?.pin();
-        ((limit.to_dim()? - start.to_dim()?) * step.signum()).ceil_div(step.saturating_abs())
+    let count = match (whole(start)?, whole(limit.to_scalar()?)?, whole(delta)?) {
+        (Some(start), Some(limit), Some(step)) => {
+            let step = step.pin();
+            ((limit - start) * step.signum()).ceil_div(step.saturating_abs())
+        }
+        _ => Dim::fixed(((limit.to_float()? - start.to_float()?) / delta.to_float()?).ceil() as i64),
     };
     let count = if count.less_than(0) { Dim::fixed(0) } else { count };
     let wide = if start.dtype().is_float() { start.widened()?.dtype() } else { DType::I64 };

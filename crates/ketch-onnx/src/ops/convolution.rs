@@ -3,18 +3,19 @@
 use ketch_ir::{DType, Dim, Op, Shape, Window};
 
 use super::Rule::{self, Many, One};
-use super::activation::swish;
+use super::activation::{fused, swish};
 use super::window::{Sliding, per_axis, spatial};
-use crate::Result;
 use crate::call::Call;
 use crate::error::ensure;
 use crate::term::Term;
+use crate::{Error, Result};
 
 pub(super) const RULES: &[(&str, Rule)] = &[
     ("CausalConvWithState", Many(causal_conv)),
     ("Col2Im", One(columns_to_image)),
     ("Conv", One(|c| add_bias(convolve(c, c.input(0)?, c.input(1)?, c.input(0)?.dtype())?, c.optional(2)))),
     ("ConvTranspose", One(conv_transpose)),
+    ("com.microsoft.FusedConv", One(fused_conv)),
 ];
 
 /// Adds one value to each channel.
@@ -22,7 +23,7 @@ pub(super) fn add_bias<'a>(y: Term<'a>, bias: Option<Term<'a>>) -> Result<Term<'
     y.add_optional(bias.map(|bias| bias.along(1, y.rank())).transpose()?)
 }
 
-fn window_and_groups(c: &Call<'_>, x: Term<'_>, weights: Term<'_>) -> Result<(Sliding, usize)> {
+pub(super) fn window_and_groups(c: &Call<'_>, x: Term<'_>, weights: Term<'_>) -> Result<(Sliding, usize)> {
     ensure!(x.rank() == weights.rank(), "weights of {} do not fit an input of {}", weights.shape(), x.shape());
     let size: Vec<_> = spatial(weights)?.iter().map(Dim::pin).collect();
     let groups = c.int_or("group", 1)?;
@@ -36,6 +37,15 @@ pub(super) fn convolve<'a>(c: &Call<'a>, x: Term<'a>, weights: Term<'a>, dtype: 
     ensure!(channels.equals(x.dim(1)?), "the weights take {channels} channels, but the input is {}", x.shape());
     let shape = sliding.slide_over(x, weights.dim(0)?, false)?;
     c.builder.push(Op::Conv { window: sliding.window, groups }, &[x, weights], dtype, shape)
+}
+
+/// Adds a fourth input before the activation.
+fn fused_conv<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let y = add_bias(convolve(c, c.input(0)?, c.input(1)?, c.input(0)?.dtype())?, c.optional(2))?;
+    let parameter = |position: usize| {
+        Ok::<_, Error>(c.floats("activation_params")?.and_then(|all| all.get(position)).map(|&value| value.into()))
+    };
+    fused(c, y.add_optional(c.optional(3))?, [parameter(0)?, parameter(1)?])
 }
 
 fn conv_transpose<'a>(c: &Call<'a>) -> Result<Term<'a>> {

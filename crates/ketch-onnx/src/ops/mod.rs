@@ -4,29 +4,35 @@
 
 mod activation;
 mod attention;
+mod blocks;
 mod constant;
 mod control;
 mod convolution;
 mod einsum;
 mod elementwise;
+mod gguf;
 mod index;
 mod integer;
 mod loss;
 mod matrix;
 pub(crate) mod narrow;
 mod normalization;
+mod packing;
 mod pool;
 mod quantize;
 mod random;
 mod recurrent;
 mod reduce;
+mod region;
 mod resize;
+mod rotary;
 mod sample;
 mod shape;
 mod signal;
 mod slice;
 mod subset;
 mod suppression;
+mod transformer;
 mod window;
 
 use std::collections::HashMap;
@@ -40,28 +46,34 @@ use crate::term::Term;
 const FAMILIES: &[&[(&str, Rule)]] = &[
     activation::RULES,
     attention::RULES,
+    blocks::RULES,
     constant::RULES,
     control::RULES,
     convolution::RULES,
     einsum::RULES,
     elementwise::RULES,
+    gguf::RULES,
     index::RULES,
     integer::RULES,
     loss::RULES,
     matrix::RULES,
     normalization::RULES,
+    packing::RULES,
     pool::RULES,
     quantize::RULES,
     random::RULES,
     recurrent::RULES,
     reduce::RULES,
+    region::RULES,
     resize::RULES,
+    rotary::RULES,
     sample::RULES,
     shape::RULES,
     signal::RULES,
     slice::RULES,
     subset::RULES,
     suppression::RULES,
+    transformer::RULES,
 ];
 
 /// Builds an operator's outputs.

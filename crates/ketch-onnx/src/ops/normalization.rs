@@ -27,7 +27,7 @@ fn epsilon(c: &Call<'_>) -> Result<f64> {
 }
 
 /// Normalises over the axes from `first` on.
-fn normalize(x: Term<'_>, first: usize, center: bool, epsilon: f64) -> Result<Term<'_>> {
+pub(super) fn normalize(x: Term<'_>, first: usize, center: bool, epsilon: f64) -> Result<Term<'_>> {
     x.apply(Op::Normalize { axes: (first..x.rank()).collect(), center, epsilon: (epsilon as f32).to_bits() })
 }
 

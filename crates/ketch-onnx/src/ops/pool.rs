@@ -35,7 +35,7 @@ fn lp<'a>(c: &Call<'a>, sum: impl Fn(Term<'a>) -> Result<Term<'a>>) -> Result<Te
 }
 
 /// On one spatial axis, the position of each tap (second axis) of each of `count` windows (first axis).
-fn taps<'a>(c: &Call<'a>, sliding: &Sliding, axis: usize, count: &Dim) -> Result<Term<'a>> {
+pub(super) fn window_taps<'a>(c: &Call<'a>, sliding: &Sliding, axis: usize, count: &Dim) -> Result<Term<'a>> {
     let window = &sliding.window;
     let starts = c.builder.iota(count)?.mul(window.strides[axis] as f64)?;
     let starts = starts.sub(c.builder.size(&window.before[axis], DType::I64)?)?;
@@ -58,10 +58,12 @@ fn average_pool<'a>(c: &Call<'a>) -> Result<Term<'a>> {
         let (start, end) =
             if counts_padding { (before * -1, size + &sliding.after[axis]) } else { (0.into(), size.clone()) };
         let reach = (&count - 1) * window.strides[axis] + sliding.span(axis) - before;
-        factor = if (before + &start).equals(0) && !end.less_than(reach) {
+        // Where a free size decides whether every window is whole, the general form serves all sizes.
+        let always_fits = !c.flag("ceil_mode", false)? && (counts_padding || sliding.after[axis] == 0);
+        factor = if before + &start == 0 && (always_fits || (&end - reach).as_fixed().is_some_and(|room| room >= 0)) {
             factor.div(window.size[axis] as f64)?
         } else {
-            let counted = within(c, taps(c, &sliding, axis, &count)?, &start, &end)?.cast(wide.dtype())?;
+            let counted = within(c, window_taps(c, &sliding, axis, &count)?, &start, &end)?.cast(wide.dtype())?;
             factor.div(counted.reduce(Reduce::Sum, &[1])?.along(axis + 2, x.rank())?)?
         };
     }
@@ -85,7 +87,7 @@ fn max_positions<'a>(c: &Call<'a>, x: Term<'a>, y: Term<'a>, sliding: &Sliding) 
         planes.replace_axes(2..2, &Shape::default().with_rank(rank - 2))?.mul(size(&sizes.iter().product())?)?;
     let (mut values, mut best, mut flat, mut real) = (x, y, planes, c.builder.scalar(DType::Bool, 1.0));
     for (axis, (length, count)) in sizes.iter().zip(&counts).enumerate().rev() {
-        let positions = taps(c, sliding, axis, count)?;
+        let positions = window_taps(c, sliding, axis, count)?;
         values = values.take(axis + 2, positions.max(0.0)?.min(size(&(length - 1))?)?)?;
         best = best.unsqueeze(axis + 3)?;
         let positions = positions.replace_axes(2..2, &Shape::default().with_rank(rank - 4 - 2 * axis))?;

@@ -14,6 +14,8 @@ pub(super) const RULES: &[(&str, Rule)] = &[
     ("DequantizeLinear", One(dequantize_linear)),
     ("DynamicQuantizeLinear", Many(dynamic_quantize_linear)),
     ("QuantizeLinear", One(quantize_linear)),
+    ("com.microsoft.DequantizeLinear", One(dequantize_linear)),
+    ("com.microsoft.QuantizeLinear", One(quantize_linear)),
 ];
 
 /// Floats that are whole numbers, as the nearest integers that a type has.

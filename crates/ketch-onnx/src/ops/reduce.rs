@@ -53,7 +53,8 @@ fn drop_axes<'a>(c: &Call<'a>, y: Term<'a>, axes: &[usize]) -> Result<Term<'a>> 
 
 fn reduce<'a>(c: &Call<'a>, combine: fn(Term<'a>, &[usize]) -> Result<Term<'a>>) -> Result<Term<'a>> {
     let x = c.input(0)?;
-    let given = c.list("axes", 1)?.unwrap_or_default();
+    // PyTorch reduces a scalar along axis 0 or -1, and ONNX Runtime ignores the axes then.
+    let given = c.list("axes", 1)?.filter(|_| x.rank() > 0).unwrap_or_default();
     let mut axes = given.iter().map(|axis| x.axis(axis.pin())).collect::<Result<Vec<_>>>()?;
     if axes.is_empty() && !c.flag("noop_with_empty_axes", false)? {
         axes.extend(0..x.rank());

@@ -3,6 +3,8 @@
 //! Positions and weights are small vectors computed in the graph: they fold to constants when the sizes are fixed,
 //! and follow the sizes when they are not.
 
+use std::ops::RangeInclusive;
+
 use ketch_ir::{DType, Dim, Reduce, Unary};
 
 use super::Rule::{self, One};
@@ -179,13 +181,21 @@ fn stretches(c: &Call<'_>, x: Term<'_>, method: &Method) -> Result<Vec<Stretch>>
     Ok(targets.into_iter().enumerate().map(stretch).collect())
 }
 
+/// The product in float32, rounded down. A scale that stands for a simple fraction keeps a free size free.
 fn scaled_size(size: &Dim, scale: f64) -> Dim {
-    // A scale with few binary places multiplies exactly, and so keeps a free size free.
-    const PLACES: f64 = 64.0;
-    if (scale * PLACES).fract() == 0.0 {
-        return (size * (scale * PLACES) as i64).floor_div(PLACES as i64);
+    const DENOMINATORS: RangeInclusive<i64> = 1..=128;
+    /// Below this, no rounding carries a product across a whole number.
+    const EXACT: i64 = 1 << 22;
+    // A scale further below its fraction than this could fall short of a whole product.
+    let (lowest, highest) = (-(2f64.powi(-25)), 2f64.powi(-24));
+    let fraction = |below: i64| {
+        let above = (scale * below as f64).round();
+        (lowest..=highest).contains(&(scale * below as f64 / above - 1.0)).then_some((above as i64, below))
+    };
+    match DENOMINATORS.into_iter().find_map(fraction) {
+        Some((above, below)) if below == 1 || (size * above).less_than(EXACT) => (size * above).floor_div(below),
+        _ => Dim::fixed((size.pin() as f32 * scale as f32) as i64),
     }
-    Dim::fixed((size.pin() as f32 * scale as f32) as i64)
 }
 
 fn fit_sizes(c: &Call<'_>, from: &[Dim], to: Vec<Dim>) -> Result<Vec<(Dim, Option<f64>)>> {
@@ -204,9 +214,9 @@ impl Stretch {
     fn whole_factor(&self) -> Option<i64> {
         match self.scale {
             Some(scale) => (scale.fract() == 0.0).then_some(scale as i64),
-            None if self.from.equals(&self.to) => Some(1),
-            None if self.from.equals(0) || !self.to.is_multiple_of(&self.from) => None,
-            None => Some(self.to.floor_div(&self.from).pin()),
+            None if self.from == self.to => Some(1),
+            // The general form is right for any sizes, so the short cut is taken only where it always applies.
+            None => self.to.exact_div(&self.from)?.as_fixed(),
         }
     }
 

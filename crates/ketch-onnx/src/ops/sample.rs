@@ -1,8 +1,10 @@
 //! Sampling at positions that a tensor gives.
 
-use ketch_ir::{DType, Dim, Op, Reduce, Shape, Source, Unary};
+use ketch_ir::{DType, Dim, Op, Shape, Source, Unary};
 
 use super::Rule::{self, One};
+use super::convolution::{add_bias, window_and_groups};
+use super::pool::window_taps;
 use super::resize::{Mode, cubic_weight};
 use super::window::spatial;
 use crate::Result;
@@ -10,8 +12,15 @@ use crate::call::Call;
 use crate::error::{ensure, unsupported};
 use crate::term::Term;
 
-pub(super) const RULES: &[(&str, Rule)] =
-    &[("AffineGrid", One(affine_grid)), ("GridSample", One(grid_sample)), ("RoiAlign", One(roi_align))];
+pub(super) const RULES: &[(&str, Rule)] = &[
+    ("AffineGrid", One(affine_grid)),
+    ("DeformConv", One(deform_conv)),
+    ("GridSample", One(grid_sample)),
+    ("com.microsoft.GridSample", One(grid_sample)),
+];
+
+/// Each axis multiplies the gathers.
+const MOST_AXES: usize = 4;
 
 /// What lies outside the input.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,10 +31,10 @@ enum Outside {
 }
 
 /// On one axis, an element that contributes to each sample, and how much.
-struct Tap<'a> {
-    index: Term<'a>,
-    weight: Term<'a>,
-    is_inside: Option<Term<'a>>,
+pub(super) struct Tap<'a> {
+    pub(super) index: Term<'a>,
+    pub(super) weight: Term<'a>,
+    pub(super) is_inside: Option<Term<'a>>,
 }
 
 /// The grid's last axis holds coordinates from -1 to 1, for the input's last axis first.
@@ -35,8 +44,8 @@ fn grid_sample<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     let (sizes, last) = (spatial(input)?, input.rank() - 1);
     let fits = grid.rank() == input.rank() && grid.dim(last)?.equals(sizes.len());
     ensure!(fits, "a grid of {} does not fit {}", grid.shape(), input.shape());
-    if sizes.len() > 4 {
-        return Err(unsupported!("sampling in more than 4 dimensions"));
+    if sizes.len() > MOST_AXES {
+        return Err(unsupported!("sampling in more than {MOST_AXES} dimensions"));
     }
     let modes = [("linear", Linear), ("bilinear", Linear), ("nearest", Nearest), ("cubic", Cubic), ("bicubic", Cubic)];
     let mode = c.choice("mode", &modes)?;
@@ -44,34 +53,46 @@ fn grid_sample<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     let taps = sizes.iter().enumerate().map(axis_taps).collect::<Result<Vec<_>>>()?;
     let shape: Shape = input.shape()[..2].iter().chain(&grid.shape()[1..last]).collect();
     let x = if mode == Nearest || input.dtype().is_float() { input.widened()? } else { input.cast(grid.dtype())? };
-    let gather = |indices: &[Term<'a>]| {
-        let sources = (0..2).map(Source::Axis).chain((0..indices.len()).map(Source::Index)).collect();
-        c.builder.push(Op::Gather(sources), &[&[x], indices].concat(), x.dtype(), shape.clone())
-    };
-    blend(&taps, &[], &gather)?.cast(input.dtype())
+    blend(&taps, &[], &|indices| gather_behind(x, 2, indices, &shape), Term::add)?.cast(input.dtype())
 }
 
-/// The weighted sum over the taps of the remaining axes, given an index on each earlier one.
-fn blend<'a>(
+/// Keeps the first axes, and has an index for each of the others.
+fn gather_behind<'a>(x: Term<'a>, kept: usize, indices: &[Term<'a>], shape: &Shape) -> Result<Term<'a>> {
+    let sources = (0..kept).map(Source::Axis).chain((0..indices.len()).map(Source::Index)).collect();
+    x.builder.push(Op::Gather(sources), &[&[x], indices].concat(), x.dtype(), shape.clone())
+}
+
+/// Combines the weighted taps of the remaining axes, given an index on each earlier one.
+pub(super) fn blend<'a>(
     taps: &[Vec<Tap<'a>>],
     chosen: &[Term<'a>],
     gather: &dyn Fn(&[Term<'a>]) -> Result<Term<'a>>,
+    combine: fn(Term<'a>, Term<'a>) -> Result<Term<'a>>,
 ) -> Result<Term<'a>> {
     let Some((here, later)) = taps.split_first() else { return gather(chosen) };
     let part = |tap: &Tap<'a>| {
-        let value = blend(later, &[chosen, &[tap.index]].concat(), gather)?;
+        let value = blend(later, &[chosen, &[tap.index]].concat(), gather, combine)?;
         let value = tap.is_inside.map_or(Ok(value), |is_inside| is_inside.select(value, 0.0))?;
         if here.len() == 1 { Ok(value) } else { value.mul(tap.weight.cast(value.dtype())?) }
     };
-    here[1..].iter().try_fold(part(&here[0])?, |sum, tap| sum.add(part(tap)?))
+    here[1..].iter().try_fold(part(&here[0])?, |sum, tap| combine(sum, part(tap)?))
 }
 
 fn taps<'a>(c: &Call<'a>, coordinates: Term<'a>, size: &Dim, mode: Mode) -> Result<Vec<Tap<'a>>> {
     let choices = [("zeros", Outside::Zeros), ("border", Outside::Border), ("reflection", Outside::Reflection)];
     let (outside, aligned) = (c.choice("padding_mode", &choices)?, c.flag("align_corners", false)?);
-    let (span, integer) = (size - i64::from(aligned), |dim: Dim| c.builder.size(&dim, DType::I64));
-    let scaled = coordinates.add(1.0)?.mul(c.builder.size(&span, coordinates.dtype())?)?;
-    let position = if aligned { scaled } else { scaled.sub(1.0)? }.mul(0.5)?;
+    let scaled = coordinates.add(1.0)?.mul(c.builder.size(&(size - i64::from(aligned)), coordinates.dtype())?)?;
+    taps_around(if aligned { scaled } else { scaled.sub(1.0)? }.mul(0.5)?, size, mode, outside, aligned)
+}
+
+fn taps_around<'a>(
+    position: Term<'a>,
+    size: &Dim,
+    mode: Mode,
+    outside: Outside,
+    aligned: bool,
+) -> Result<Vec<Tap<'a>>> {
+    let (span, integer) = (size - i64::from(aligned), |dim: Dim| position.builder.size(&dim, DType::I64));
     let (base, offsets): (_, &[f64]) = match mode {
         Mode::Nearest => (position.unary(Unary::Round)?, &[0.0]),
         Mode::Linear => (position.unary(Unary::Floor)?, &[0.0, 1.0]),
@@ -109,43 +130,37 @@ fn affine_grid<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     grid.cast(c.input(0)?.dtype())
 }
 
-/// Averages bilinear samples over each bin of each region. Samples lie along `[region, channel, bin, sample, bin, sample]`.
-fn roi_align<'a>(c: &Call<'a>) -> Result<Term<'a>> {
-    let (x, regions, samples) = (c.input(0)?.widened()?, c.input(1)?.widened()?, c.int_or("sampling_ratio", 0)?);
-    c.choice("mode", &[("avg", ())])?;
-    if samples <= 0 {
-        return Err(unsupported!("a sampling ratio that follows each region's size"));
+/// A convolution whose every tap is moved by its own offset: samples of the input, and then a product.
+fn deform_conv<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (input, weights) = (c.input(0)?, c.input(1)?.widened()?);
+    let (x, sizes, (mut sliding, groups)) = (input.widened()?, spatial(input)?, window_and_groups(c, input, weights)?);
+    if sizes.len() > MOST_AXES {
+        return Err(unsupported!("sampling in more than {MOST_AXES} dimensions"));
     }
-    let mappings = [("half_pixel", true), ("output_half_pixel", false)];
-    let is_centered = c.opset >= 16 && c.choice("coordinate_transformation_mode", &mappings)?;
-    let ([_, channels, height, width], [count, _]) = (x.dims()?, regions.dims()?);
-    let corners = regions.mul(c.float_or("spatial_scale", 1.0)?)?.sub(if is_centered { 0.5 } else { 0.0 })?;
-    let bins = [c.int_or("output_height", 1)?, c.int_or("output_width", 1)?];
-    let axis_taps = |axis: usize, size: &Dim| -> Result<Vec<Tap<'a>>> {
-        let corner = |column: usize| corners.element(1, column - axis)?.along(0, 6);
-        let (start, extent) = (corner(1)?, corner(3)?.sub(corner(1)?)?);
-        let bin = if is_centered { extent } else { extent.max(1.0)? }.div(bins[axis] as f64)?;
-        let steps = |count: i64, along| c.builder.iota(&count.into())?.cast(x.dtype())?.along(2 * axis + along, 6);
-        let within = steps(samples, 3)?.add(0.5)?.mul(bin)?.div(samples as f64)?;
-        let position = start.add(steps(bins[axis], 2)?.mul(bin)?)?.add(within)?;
-        let last = c.builder.size(&(size - 1), x.dtype())?;
-        let is_inside = Some(position.less(-1.0)?.or(position.greater(last.add(1.0)?)?)?.unary(Unary::Not)?);
-        let position = position.max(0.0)?.min(last)?;
-        let low = position.unary(Unary::Floor)?;
-        let tap = |at: Term<'a>, weight| Ok(Tap { index: at.min(last)?.cast(DType::I64)?, weight, is_inside });
-        [tap(low, low.add(1.0)?.sub(position)?), tap(low.add(1.0)?, position.sub(low)?)].into_iter().collect()
+    let (result, axes) = (sliding.slide_over(x, weights.dim(0)?, false)?, sizes.len());
+    let (batch, channels, sharing) = (x.dim(0)?, x.dim(1)?, Dim::fixed(c.int_or("offset_group", 1)?));
+    let fits = (weights.dim(1)? * groups).equals(&channels) && !sharing.less_than(1);
+    ensure!(fits, "weights of {} and {sharing} groups of offsets do not fit {}", weights.shape(), x.shape());
+    // Samples lie along `[image, offset group, channel, tap..., position...]`.
+    let x = x.replace_axes(1..2, &[sharing.clone(), channels.floor_div(&sharing)])?;
+    let shape: Shape = x.shape()[..3].iter().chain(&weights.shape()[2..]).chain(&result[2..]).collect();
+    let (shared, rank) = (shape.with(2, 1), shape.len());
+    let offsets =
+        c.input(2)?.widened()?.reshape(shared[..3 + axes].iter().chain([&axes.into()]).chain(&result[2..]))?;
+    let axis_taps = |(axis, size): (usize, &Dim)| {
+        let ones = Shape::default().with_rank(rank);
+        let laid = ones.with(3 + axis, &shape[3 + axis]).with(3 + axes + axis, &result[2 + axis]);
+        let regular = window_taps(c, &sliding, axis, &result[2 + axis])?.move_axis(1, 0)?.reshape_to(laid)?;
+        let position = regular.cast(x.dtype())?.add(offsets.element(3 + axes, axis)?)?;
+        taps_around(position, size, Mode::Linear, Outside::Zeros, true)
     };
-    let shape: Shape =
-        [count, channels].into_iter().chain([bins[0], samples, bins[1], samples].map(Dim::fixed)).collect();
-    let gather = |indices: &[Term<'a>]| {
-        let sources = vec![Source::Index(0), Source::Axis(1), Source::Index(1), Source::Index(2)];
-        c.builder.push(
-            Op::Gather(sources),
-            &[&[x, c.input(2)?.along(0, 6)?], indices].concat(),
-            x.dtype(),
-            shape.clone(),
-        )
-    };
-    let sampled = blend(&[axis_taps(0, &height)?, axis_taps(1, &width)?], &[], &gather)?;
-    sampled.reduce(Reduce::Mean, &[3, 5])?.squeeze(5)?.squeeze(3)?.cast(c.input(0)?.dtype())
+    let taps = sizes.iter().enumerate().map(axis_taps).collect::<Result<Vec<_>>>()?;
+    let mut samples = blend(&taps, &[], &|indices| gather_behind(x, 3, indices, &shape), Term::add)?;
+    if let Some(mask) = c.optional(4) {
+        samples = samples.mul(mask.widened()?.reshape_to(shared)?)?;
+    }
+    let (depth, outputs): (Dim, _) = (weights.shape()[1..].iter().product(), result[1].floor_div(groups));
+    let columns = samples.reshape([batch, groups.into(), depth.clone(), result[2..].iter().product()])?;
+    let y = weights.reshape([groups.into(), outputs, depth])?.matmul(columns, x.dtype())?.reshape_to(result)?;
+    add_bias(y.cast(input.dtype())?, c.optional(3))
 }

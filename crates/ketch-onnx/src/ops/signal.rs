@@ -1,4 +1,4 @@
-//! Window functions and Fourier transforms. A transform is a product with a matrix of roots of one.
+//! Window functions, mel filters and Fourier transforms. A transform is a product with a matrix of roots of one.
 
 use std::f64::consts::TAU;
 
@@ -15,6 +15,7 @@ pub(super) const RULES: &[(&str, Rule)] = &[
     ("DFT", One(dft)),
     ("HammingWindow", One(hamming_window)),
     ("HannWindow", One(|c| cosine_window(c, [0.5, 0.5, 0.0]))),
+    ("MelWeightMatrix", One(mel_weights)),
     ("STFT", One(stft)),
 ];
 
@@ -32,6 +33,23 @@ fn hamming_window<'a>(c: &Call<'a>) -> Result<Term<'a>> {
         return cosine_window(c, [25.0 / 46.0, 21.0 / 46.0, 0.0]);
     }
     cosine_window(c, [c.float_or("alpha", 0.54)?, c.float_or("beta", 0.46)?, 0.0])
+}
+
+/// A triangle for each band, whose corners are whole bins that lie evenly on the mel scale.
+fn mel_weights<'a>(c: &Call<'a>) -> Result<Term<'a>> {
+    let (bands, length) = (c.input(0)?.to_dim()?, c.input(1)?.to_dim()?);
+    let real = |position: usize| c.input(position)?.to_scalar()?.cast(DType::F64);
+    let counting = |count: &Dim| c.builder.iota(count)?.cast(DType::F64);
+    // Mels are a multiple of this logarithm.
+    let [low, high] = [3, 4].map(|edge| real(edge)?.div(700.0)?.unary(Unary::Log1p));
+    let step = high?.sub(low.clone()?)?.div(c.builder.size(&(&bands + 2), DType::F64)?)?;
+    let hertz = counting(&(&bands + 2))?.mul(step)?.add(low?)?.unary(Unary::Expm1)?.mul(700.0)?;
+    let corners = hertz.mul(real(1)?.add(1.0)?)?.div(real(2)?)?.unary(Unary::Floor)?;
+    let (bin, peak) = (counting(&(length.floor_div(2) + 1))?.unsqueeze(1)?, corners.narrow(0, 1, &bands)?);
+    let foot = bin.less(peak)?.select(corners.narrow(0, 0, &bands)?, corners.narrow(0, 2, &bands)?)?;
+    let slope = bin.sub(foot)?.div(peak.sub(foot)?)?;
+    let weights = bin.equal(peak)?.select(bin.like(1.0), foot.equal(peak)?.select(bin.like(0.0), slope.max(0.0)?)?)?;
+    weights.cast(c.dtype("output_datatype")?.unwrap_or(DType::F32))
 }
 
 /// The first `bins` values of a transform of this length, along the last axis but one. The last axis holds real

@@ -12,8 +12,8 @@ use crate::{open, run};
 
 #[test]
 fn tensors_of_every_type_survive_a_round_trip() {
-    for dtype in DType::ALL {
-        for shape in ["[]", "[0,2]", "[2,3]"] {
+    for dtype in DType::ALL.iter().chain(DType::NARROW).filter(|&&dtype| dtype != DType::Packed) {
+        for shape in ["[]", "[0,2]", "[2,3]", "[19]"] {
             let original = tensor(&format!("{dtype}{shape} 1 0 7"));
             assert_eq!(decode_tensor(encode_tensor("t", &original)).unwrap(), original);
         }
@@ -27,6 +27,8 @@ fn elements_may_be_in_typed_fields() {
         (TensorProto { float_data: vec![1.5, -2.0], ..of(1) }, "f32[2] 1.5 -2"),
         (TensorProto { int32_data: vec![-3, 4], ..of(3) }, "i8[2] -3 4"),
         (TensorProto { int32_data: vec![0x3c00, 0xc000], ..of(10) }, "f16[2] 1 -2"),
+        (TensorProto { int32_data: vec![0x7d], ..of(22) }, "i4[2] -3 7"),
+        (TensorProto { int32_data: vec![0x08, 0x3f], ..of(27) }, "f6e2m3[2] 1 -7.5"),
         (TensorProto { uint64_data: vec![5, 4_000_000_000], ..of(12) }, "u32[2] 5 4000000000"),
     ] {
         let mut sketch = Sketch::new(17, "output w");

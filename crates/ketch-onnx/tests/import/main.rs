@@ -2,6 +2,9 @@
 
 mod files;
 mod hostile;
+mod language;
+mod manual;
+mod narrow;
 mod operators;
 mod shapes;
 

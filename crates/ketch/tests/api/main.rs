@@ -5,6 +5,7 @@ mod custom;
 mod damage;
 mod memory;
 mod mistakes;
+mod quantized;
 mod running;
 mod saved;
 
