@@ -10,19 +10,19 @@ KERNEL(THREADS, 1) void normalize(const Arguments args) {
     release_next_kernel();
     const Team team(args);
     Terms terms;
-    Result results[HELD ? HELD : 1];
+    Result results[HELD + STREAMED];
     terms.locate(args, team);
     team.locate(args, results);
     wait_for_previous_kernel();
     terms.fetch(args);
     EACH(HELD) results[e].fetch(args);
 
-    // A row too long for registers is computed again in each pass.
-    Number values[HELD ? HELD : 1][WIDTH];
-    if (HELD) team.each_item(args, [&](u32 slot, Offset item) { terms.evaluate(args, team, slot, item, values[slot]); });
+    // What is not held in registers is computed again in each pass.
+    Number values[HELD + STREAMED][WIDTH];
+    EACH(HELD) if (team.has_slot(args, e)) terms.evaluate(args, team, e, 0, values[e]);
     const auto each_element = [&](auto visit) {
         team.each_item(args, [&](u32 slot, Offset item) {
-            if (!HELD) terms.evaluate(args, team, slot, item, values[slot]);
+            if (slot == HELD) terms.evaluate(args, team, slot, item, values[slot]);
             EACH(WIDTH) visit(values[slot][e], e % RESULTS);
         });
     };
@@ -65,7 +65,7 @@ KERNEL(THREADS, 1) void normalize(const Arguments args) {
 
     if (!team.active) return;
     team.each_item(args, [&](u32 slot, Offset item) {
-        if (!HELD) {
+        if (slot == HELD) {
             terms.evaluate(args, team, slot, item, values[slot]);
             results[slot].locate(args, team.row, item);
             results[slot].fetch(args);

@@ -31,9 +31,12 @@ KERNEL(THREADS, 1) void reduce(const Arguments args) {
     Total totals[RESULTS];
     EACH(RESULTS) totals[e] = START;
     team.each_item(args, [&](u32 slot, Offset item) {
-        Number values[WIDTH];
+        Number values[SUMS * WIDTH];
         terms.evaluate(args, team, slot, item, values);
-        EACH(WIDTH) totals[e % RESULTS] = combine(totals[e % RESULTS], ADMIT(values[e], ALONG ? item * WIDTH + e : item));
+        EACH(SUMS * WIDTH) {
+            Total& total = totals[ALONG ? e / WIDTH : e];
+            total = combine(total, ADMIT(values[e], ALONG ? item * WIDTH + e : item));
+        }
     });
     team.combine(totals, 0, combine);
 

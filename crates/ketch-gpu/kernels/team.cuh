@@ -2,10 +2,11 @@
 //
 // An item is a vector of WIDTH elements. If ALONG, it lies along the row, and a team's threads are neighbours.
 // Otherwise it spans WIDTH separate reductions, and neighbouring threads take neighbouring rows. Either way a warp
-// reads neighbouring memory. If HELD is not zero, no thread has more items than that, and all stay in registers.
+// reads neighbouring memory. A thread's first HELD items stay in registers, and it has more only if STREAMED.
+// Along a row, `Term` may give the items of SUMS separate reductions at once.
 
 constexpr u32 TEAMS = THREADS / TEAM;
-constexpr u32 RESULTS = ALONG ? 1 : WIDTH;  // Separate reductions in a row.
+constexpr u32 RESULTS = ALONG ? SUMS : WIDTH;  // Separate reductions in a row.
 
 struct Team {
     u32 number, member;
@@ -21,12 +22,11 @@ struct Team {
         if (!active) row = 0;
     }
 
-    // Calls visit(slot, item) for each of this thread's items. The slot is its place in registers.
+    // Calls visit(slot, item) for each of this thread's items. The slot is its place in registers, or else HELD.
     template <class Visit> DEVICE void each_item(const Arguments& args, Visit visit) const {
-#if HELD
         EACH(HELD) if (has_slot(args, e)) visit(e, e * TEAM + member);
-#else
-        _Pragma("unroll 4") for (Offset item = member; item < LENGTH; item += TEAM) visit(0, item);
+#if STREAMED
+        _Pragma("unroll 4") for (Offset item = HELD * TEAM + member; item < LENGTH; item += TEAM) visit(HELD, item);
 #endif
     }
 
@@ -62,14 +62,14 @@ struct Team {
 
 // The items of a `Term`, loaded as early as they can be.
 struct Terms {
-    Term terms[HELD ? HELD : 1];
+    Term terms[HELD + STREAMED];
 
     DEVICE void locate(const Arguments& args, const Team& team) { team.locate(args, terms); }
     DEVICE void fetch(const Arguments& args) { EACH(HELD) terms[e].fetch(args); }
-    DEVICE void evaluate(const Arguments& args, const Team& team, u32 slot, Offset item, Number (&values)[WIDTH]) {
-        if (!HELD) {
-            terms[0].locate(args, team.row, item);
-            terms[0].fetch(args);
+    DEVICE void evaluate(const Arguments& args, const Team& team, u32 slot, Offset item, Number (&values)[SUMS * WIDTH]) {
+        if (slot == HELD) {
+            terms[slot].locate(args, team.row, item);
+            terms[slot].fetch(args);
         }
         terms[slot].evaluate(args, values);
     }

@@ -71,6 +71,15 @@ impl Source<'_, '_> {
         }
     }
 
+    /// Where a constant's element lies, in a copy of type `dtype` in which the vector that `at` describes is a run.
+    pub fn constant(&mut self, value: Value, tensor: &Tensor, at: &[Index], dtype: DType) -> Location {
+        let Some(inner) = at.iter().position(|index| index.run_start().is_some_and(|(_, repeats)| repeats > 1)) else {
+            return self.memory.locate_constant(value, tensor, at, dtype);
+        };
+        let buffer = self.memory.constant(value, tensor, Packing::Dense { dtype, inner }).buffer;
+        self.memory.locate_in(&Place { buffer, dtype, shape: self.memory.graph.shape(value).clone(), inner }, at)
+    }
+
     /// Everywhere that the element may lie, or `None` if it must be computed. The first piece that holds has it,
     /// and where none does it is zero.
     fn pieces(&mut self, value: Value, at: &[Index], conditions: &[Within]) -> Option<Vec<Piece>> {

@@ -9,7 +9,7 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use ketch_ir::{Binary, DType, Dim, Op, PadMode, Source as Coordinate, Value};
+use ketch_ir::{Binary, DType, Dim, Op, PadMode, Source as Coordinate, Tensor, Value};
 
 use super::address::parts;
 use super::scalar::{self, computed_type, stored_type};
@@ -77,13 +77,7 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
     }
 
     /// The value's element where the conditions hold, and `otherwise` elsewhere.
-    pub fn value_or(
-        &mut self,
-        value: Value,
-        at: &[Index],
-        conditions: &[Within],
-        otherwise: &ketch_ir::Tensor,
-    ) -> Code {
+    pub fn value_or(&mut self, value: Value, at: &[Index], conditions: &[Within], otherwise: &Tensor) -> Code {
         let inside = self.value(value, at, conditions);
         if inside.zero_outside && otherwise.bytes().iter().all(|&byte| byte == 0) {
             return inside;
@@ -99,8 +93,12 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
         match &node.op {
             Op::Constant(tensor) if tensor.len() == 1 => Code::uniform(scalar::literal(tensor)),
             Op::Constant(tensor) => {
+                let position = Index::ravel(at, &node.ty.shape);
+                if tensor.len() <= self.width && conditions.is_empty() && position.is_within_vector() {
+                    return self.pattern(tensor, &position);
+                }
                 let stored = self.narrow_constants.filter(|_| dtype == DType::F32).unwrap_or(dtype);
-                let location = self.source.memory.locate_constant(value, tensor, at, stored);
+                let location = self.source.constant(value, tensor, at, stored);
                 self.load(&location, conditions)
             }
             Op::Iota => {
@@ -136,6 +134,17 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
                 self.apply(op, graph.dtype(node.inputs[0]), dtype, &operands)
             }
         }
+    }
+
+    /// A few constants that every vector goes through alike, as literals for the compiler to fold.
+    fn pattern(&mut self, tensor: &Tensor, position: &Index) -> Code {
+        let (dtype, index) = (tensor.dtype(), self.source.index(position));
+        let elements = tensor.bytes().chunks(dtype.bytes()).flat_map(|bytes| Tensor::from_bytes(dtype, &[], bytes));
+        let choose = |others: String, (at, element): (usize, Tensor)| match scalar::literal(&element) {
+            first if at == 0 => first,
+            literal => format!("{index} == {at} ? {literal} : {others}"),
+        };
+        self.assign(dtype, elements.enumerate().fold(String::new(), choose), true)
     }
 
     /// An elementwise primitive on operands of type `from`, giving `to`.
@@ -235,11 +244,17 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
         let wanted = self.source.condition(conditions);
         let ragged = conditions.iter().any(|within| within.0.varies());
         let varies = ragged || location.offset.varies();
-        let (field, statement, text) = match self.packing(location).filter(|_| !ragged) {
-            Some((start, alignment)) => (
-                format!("Pack<{ty}, {width}> {name}"),
+        // Packed codes are read so: several neighbours in the vector come from one element.
+        let repeating = || {
+            let (start, repeats) = location.offset.run_start().filter(|(_, repeats)| width.is_multiple_of(*repeats))?;
+            let alignment = start.alignment(width / repeats);
+            (alignment > 1).then_some((start, alignment, repeats))
+        };
+        let (field, statement, text) = match repeating().filter(|_| !ragged) {
+            Some((start, alignment, repeats)) => (
+                format!("Pack<{ty}, {}> {name}", width / repeats),
                 format!("{name}.load<{alignment}>({pointer} + ({}), {wanted})", self.source.index(&start)),
-                format!("{name}[e]"),
+                if repeats == 1 { format!("{name}[e]") } else { format!("{name}[e / {repeats}]") },
             ),
             None => {
                 let element = format!("{wanted} ? {pointer}[{}] : {ty}{{}}", self.source.index(&location.offset));
@@ -297,10 +312,17 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
     }
 
     /// Defines the struct, with an `evaluate` that gives `code`.
-    pub fn define_operand(mut self, name: &str, coordinates: &[&str], dtype: DType, code: &Code) {
-        let _ = writeln!(self.body, "        EACH({}) values[e] = {};", self.width, code.text);
-        let method = format!("evaluate(const Arguments& args, {} (&values)[{}])", computed_type(dtype), self.width);
-        self.define(name, coordinates, &method);
+    pub fn define_operand(self, name: &str, coordinates: &[&str], dtype: DType, code: &Code) {
+        self.define_operands(name, coordinates, dtype, std::slice::from_ref(code));
+    }
+
+    /// The same, with several vectors one after another.
+    pub fn define_operands(mut self, name: &str, coordinates: &[&str], dtype: DType, codes: &[Code]) {
+        for (first, code) in (0..).step_by(self.width).zip(codes) {
+            let _ = writeln!(self.body, "        EACH({}) values[{first} + e] = {};", self.width, code.text);
+        }
+        let (ty, count) = (computed_type(dtype), codes.len() * self.width);
+        self.define(name, coordinates, &format!("evaluate(const Arguments& args, {ty} (&values)[{count}])"));
     }
 
     /// Defines the struct, with an `evaluate` that gives a value's elements at `at`.
@@ -314,12 +336,15 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
         self.define(name, coordinates, "run(const Arguments& args)");
     }
 
-    /// Defines `Result`, whose `store` takes the anchor's elements at `at` through the group's epilogue.
+    /// Defines `Result`, whose `store` takes the anchor's elements at `at` through the group's epilogue. Those of
+    /// its twins follow them.
     pub fn define_result(mut self, group: &Group, coordinates: &[&str], at: Vec<Index>) {
         let graph = self.source.memory.graph;
-        let anchor = Code { text: "values[e]".to_owned(), varies: true, zero_outside: false };
-        let mut members = HashMap::from([(group.root, (at, anchor))]);
-        for &member in &group.epilogue {
+        let given = |first: usize| Code { text: format!("values[{first} + e]"), varies: true, zero_outside: false };
+        let anchors = group.anchors(graph);
+        let firsts = anchors.iter().zip((0..).step_by(self.width));
+        let mut members: HashMap<_, _> = firsts.map(|(&anchor, first)| (anchor, (at.clone(), given(first)))).collect();
+        for &member in group.epilogue.iter().filter(|member| !anchors.contains(member)) {
             let node = &graph[member];
             let Some((at, first)) = node.inputs.iter().find_map(|input| members.get(input)).cloned() else { continue };
             let code = if node.op.is_view() {
@@ -342,7 +367,7 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
         let method = format!(
             "store(const Arguments& args, const {} (&values)[{}])",
             computed_type(graph.dtype(group.root)),
-            self.width
+            anchors.len() * self.width
         );
         self.define("Result", coordinates, &method);
     }

@@ -229,11 +229,26 @@ impl Index {
 
     /// The vector's first position, if the others follow it one by one.
     pub fn vector_start(&self) -> Option<Self> {
-        let is_element =
-            |(term, scale): &(Term, Dim)| matches!(term, Term::Variable(_, Kind::Element, _)) && *scale == 1;
+        self.run_start().filter(|(_, repeats)| *repeats == 1).map(|(start, _)| start)
+    }
+
+    /// The vector's first position, and how many of its elements share each of the positions from there on.
+    pub fn run_start(&self) -> Option<(Self, usize)> {
+        let is_element = |term: &Term| matches!(term, Term::Variable(_, Kind::Element, _));
+        let repeats = |(term, scale): &(Term, Dim)| match term {
+            _ if *scale != 1 => None,
+            Term::Quotient(inner, divisor) if inner.as_term().is_some_and(is_element) => divisor.as_fixed(),
+            _ => is_element(term).then_some(1),
+        };
+        let (position, repeats) = self.terms.iter().enumerate().find_map(|(at, term)| Some((at, repeats(term)?)))?;
         let mut start = self.clone();
-        start.terms.remove(self.terms.iter().position(is_element)?);
-        (!start.varies()).then_some(start)
+        start.terms.remove(position);
+        (!start.varies()).then_some((start, repeats as usize))
+    }
+
+    /// Whether it depends on nothing but the position within a thread's vector.
+    pub fn is_within_vector(&self) -> bool {
+        self.varies() && !self.mentions(|kind| kind != Kind::Element)
     }
 
     /// The largest power of two, up to `most`, that always divides it.

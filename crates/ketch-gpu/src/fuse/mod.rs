@@ -9,17 +9,20 @@ mod epilogue;
 mod inline;
 pub mod layout;
 pub mod precision;
+pub mod twins;
 
 use std::collections::{HashMap, HashSet};
 
 use ketch_ir::{Dim, Graph, Op, Value};
+
+use crate::settings::{Libraries, Settings};
 
 /// The nodes that one kernel computes once for each element.
 #[derive(Clone, Debug)]
 pub struct Group {
     /// The anchor, or else the one stored value.
     pub root: Value,
-    /// The nodes applied to the anchor's result, in order.
+    /// The nodes applied to the anchor's result, in order. Its [twins] are among them.
     pub epilogue: Vec<Value>,
 }
 
@@ -27,6 +30,11 @@ impl Group {
     /// The root and the epilogue.
     pub fn members(&self) -> impl Iterator<Item = Value> + Clone {
         [self.root].into_iter().chain(self.epilogue.iter().copied())
+    }
+
+    /// The root and its twins, if it is an anchor.
+    pub fn anchors(&self, graph: &Graph) -> Vec<Value> {
+        self.members().filter(|&member| is_anchor(&graph[member].op)).collect()
     }
 }
 
@@ -80,9 +88,9 @@ fn is_rearrangement(op: &Op) -> bool {
 }
 
 /// Fuses a graph that has no dead nodes, and whose outputs are distinct computed values.
-pub fn fuse(graph: &Graph) -> Fusion {
+pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
     let uses = Uses { users: graph.users(), outputs: graph.outputs().iter().map(|output| output.1).collect() };
-    let mut groups = epilogue::grow(graph, &uses);
+    let mut groups = epilogue::grow(graph, &uses, settings.libraries != Libraries::Always);
     let owners: HashMap<_, _> =
         groups.iter().flat_map(|group| group.members().map(|member| (member, group.root))).collect();
     let enclosures = concat::enclose(graph, &uses, &owners);

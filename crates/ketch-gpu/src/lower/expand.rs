@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use ketch_ir::{Binary, Compare, DType, Error, Graph, Node, Op, PadMode, Pool, Reduce, Result, Shape, Tensor, Value};
 
 use super::contraction::Contraction;
-use super::{attention, integer};
+use super::{attention, attention_plain, decoding, integer};
 use crate::emit::scalar::identity;
-use crate::settings::{Libraries, Settings};
+use crate::settings::{Libraries, Precision, Settings};
 
 /// The result has no dead nodes, and only a constant is empty, and only a user's operator reads an empty value.
 pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
@@ -21,7 +21,10 @@ pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
             return without_empty_operands(graph, node, inputs);
         }
         match node.op {
-            Op::Attention { scale } if !attention::has_kernel(graph, inputs, settings) => {
+            Op::Attention { scale }
+                if !attention::has_kernel(graph, inputs, settings)
+                    && !attention_plain::suits(graph, inputs, settings) =>
+            {
                 spelled_attention(graph, inputs, scale)
             }
             Op::MatMul | Op::Conv { .. } if node.ty.dtype == DType::I32 && settings.has_byte_matrices() => {
@@ -31,6 +34,13 @@ pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
                 }
                 Ok(integer::with_byte_operands(graph, wide, settings.libraries == Libraries::Always)?.unwrap_or(wide))
             }
+            // Before its norm, a vector may be too large for float16.
+            Op::MatMul if node.ty.dtype == DType::F32 && settings.precision != Precision::F16 => {
+                let product = graph.push(Op::MatMul, inputs, node.ty.clone())?;
+                Ok(decoding::with_norm_deferred(graph, product)?.unwrap_or(product))
+            }
+            Op::Scatter(..) => decoding::scatter_as_choice(graph, node, inputs)?
+                .map_or_else(|| graph.push(node.op.clone(), inputs, node.ty.clone()), Ok),
             Op::Reduce(reduce @ (Reduce::Max | Reduce::Min), ref axes) => extreme(graph, reduce, inputs[0], axes),
             _ => graph.push(node.op.clone(), inputs, node.ty.clone()),
         }

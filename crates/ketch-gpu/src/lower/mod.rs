@@ -1,8 +1,10 @@
 //! Turns a graph into a plan: one step for each group of fused nodes.
 
 mod attention;
+mod attention_plain;
 mod contraction;
 mod custom;
+mod decoding;
 mod elementwise;
 mod expand;
 mod integer;
@@ -62,7 +64,7 @@ pub fn lower(graph: &Graph, settings: &Settings) -> Result<Plan> {
 /// That plan, and for each of its steps up to `rivals` other ways to do the same, the most promising first.
 pub fn lower_with_rivals(graph: &Graph, settings: &Settings, rivals: usize) -> Result<Choices> {
     let graph = expand::expand(graph, settings)?;
-    let fusion = fuse::fuse(&graph);
+    let fusion = fuse::fuse(&graph, settings);
     let memory = Memory::new(&graph, &fusion, *settings);
     let wanted = 1 + rivals.min((MOST_RIVALS / kinds_of_group(&graph, &fusion.groups)).max(FEWEST_RIVALS));
     let mut lowering = Lowering { graph: &graph, memory, wanted, choices: Vec::new(), staged: HashMap::new() };
@@ -110,6 +112,9 @@ impl<'g> Lowering<'g> {
         let node = &self.graph[group.root];
         Ok(match &node.op {
             Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => self.contraction(group),
+            Op::Attention { scale } if attention_plain::suits(self.graph, &node.inputs, &self.memory.settings) => {
+                vec![self.plain_attention(group, *scale)]
+            }
             Op::Attention { scale } => self.attention(group, *scale)?,
             Op::Reduce(reduce, axes) => self.reduction(group, *reduce, axes),
             &Op::ArgReduce { axis, largest, last } => self.search(group, axis, largest, last),
@@ -165,6 +170,12 @@ impl<'g> Lowering<'g> {
     fn unsupported(&self, value: Value, reason: String) -> LowerError {
         LowerError::Unsupported { origin: self.graph[value].origin.clone(), reason }
     }
+}
+
+/// The length to plan a loop for. One that varies may be short today, and too few threads would make it very slow later.
+fn planned(length: &Dim) -> usize {
+    const LEAST: i64 = 128;
+    length.as_fixed().unwrap_or(length.hint().max(LEAST)) as usize
 }
 
 /// The widest vector, up to `most` elements, into which `size` always divides.

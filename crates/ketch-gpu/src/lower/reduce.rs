@@ -9,6 +9,7 @@ use crate::emit::scalar::{apply_binary, combiner, computed_type, identity, liter
 use crate::emit::{Code, Fused, Index, Source};
 use crate::fuse::Group;
 use crate::fuse::layout::axis_order;
+use crate::fuse::twins::{is_vector_product, is_weights};
 use crate::memory::Place;
 use crate::plan::{Cost, Step};
 
@@ -29,7 +30,8 @@ struct Reduction<'a> {
     goal: Goal,
     /// The type of the terms.
     dtype: DType,
-    term: &'a dyn Fn(&mut Fused<'_, '_, '_>) -> Code,
+    /// Gives a term of each reduction that goes side by side.
+    term: &'a dyn Fn(&mut Fused<'_, '_, '_>) -> Vec<Code>,
     /// The coordinates of a row's result.
     result: Vec<Index>,
     staged: Vec<(Value, Place)>,
@@ -50,7 +52,7 @@ impl Lowering<'_> {
         let ty = &self.graph[x].ty;
         let Axes { rows, term, result } = Axes::new(&ty.shape, self.memory.inner_axis(x), axes);
         let (name, operations) = (format!("{verb} {} over {axes:?}", ty.shape), ty.shape.count().hint() as f64);
-        let term = &|fused: &mut Fused<'_, '_, '_>| fused.value(x, &term, &[]);
+        let term = &|fused: &mut Fused<'_, '_, '_>| vec![fused.value(x, &term, &[])];
         self.reduce(
             group,
             &Reduction { name, rows, goal, dtype: ty.dtype, term, result, staged: Vec::new(), operations },
@@ -72,7 +74,7 @@ impl Lowering<'_> {
             rows,
             goal: Goal::Combine(reduce),
             dtype,
-            term: &|fused| fused.value_or(x, &at, &inside, &identity(reduce, dtype)),
+            term: &|fused| vec![fused.value_or(x, &at, &inside, &identity(reduce, dtype))],
             result,
             staged: self.staged_for_window(x, &taps.count()),
             operations: (shape.count() * taps.count()).hint() as f64,
@@ -87,12 +89,14 @@ impl Lowering<'_> {
         let is_grouped = product.window().is_some() && *batch != 1;
         let outputs = batch * height * columns;
         // A weight is laid out to suit; another right operand decides the direction.
-        let columns_are_near =
-            graph.as_constant(*right).is_none() && self.memory.inner_axis(*right) + 1 == graph.shape(*right).len();
+        let twins = group.anchors(graph);
+        let columns_are_near = !is_vector_product(graph, group.root)
+            && !is_weights(graph, *right)
+            && self.memory.inner_axis(*right) + 1 == graph.shape(*right).len();
         let rows = match () {
             () if is_grouped => Rows::new(outputs, depth.clone(), false, &(batch * columns)).of_window(),
             () if columns_are_near && *columns != 1 => Rows::new(outputs, depth.clone(), false, columns),
-            () => Rows::new(outputs, depth.clone(), true, &product.depth_run()),
+            () => Rows::new(outputs, depth.clone(), true, &product.depth_run()).side_by_side(twins.len()),
         };
         // Groups lie side by side along the channels, which are innermost.
         let mut place = vec![Index::from(0); 3];
@@ -103,21 +107,26 @@ impl Lowering<'_> {
         // Rounding the few weights of a depthwise layer would save nothing.
         let narrow = self.memory.settings.precision.narrow_type().filter(|_| !is_grouped);
         let term = &|fused: &mut Fused<'_, '_, '_>| {
-            let a = fused.value_or(*left, &left_at, &inside, &identity(Reduce::Sum, graph.dtype(*left)));
-            fused.narrow_constants = narrow;
-            let b = fused.value(*right, &right_at, &[]);
-            let factors = [(a, left), (b, right)].map(|(code, value)| fused.convert(code, graph.dtype(*value), dtype));
-            fused.apply(&Op::Binary(Binary::Mul), dtype, dtype, &factors)
+            let term = |&twin: &Value| {
+                let (left, right) = (graph[twin].inputs[0], graph[twin].inputs[1]);
+                fused.narrow_constants = None;
+                let a = fused.value_or(left, &left_at, &inside, &identity(Reduce::Sum, graph.dtype(left)));
+                fused.narrow_constants = narrow;
+                let b = fused.value(right, &right_at, &[]);
+                let factors = [(a, left), (b, right)].map(|(code, x)| fused.convert(code, graph.dtype(x), dtype));
+                fused.apply(&Op::Binary(Binary::Mul), dtype, dtype, &factors)
+            };
+            twins.iter().map(term).collect()
         };
         let reduction = Reduction {
-            name: product.name(),
+            name: product.name() + &if twins.len() > 1 { format!(", {} at once", twins.len()) } else { String::new() },
             rows,
             goal: Goal::Combine(Reduce::Sum),
             dtype,
             term,
             result: product.result_at(&place[0], &place[1], &place[2]),
             staged: self.staged_for_window(*left, &product.taps()),
-            operations: product.operations(),
+            operations: product.operations() * twins.len() as f64,
         };
         self.reduce(group, &reduction)
     }
@@ -135,7 +144,7 @@ impl Lowering<'_> {
             let mut source = self.source(&reduction.staged);
             let mut term = Fused::new(&mut source, rows.width());
             let code = (reduction.term)(&mut term);
-            term.define_operand("Term", &["row", "item"], *dtype, &code);
+            term.define_operands("Term", &["row", "item"], *dtype, &code);
             Fused::new(&mut source, rows.results()).define_result(group, &["row"], reduction.result.clone());
             let state_bytes = define_goal(&mut source, reduction);
             let geometry = rows.define(team, &mut source, *dtype, 1, state_bytes);

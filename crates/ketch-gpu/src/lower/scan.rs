@@ -2,7 +2,7 @@
 
 use ketch_ir::{DType, Reduce, Shape, TensorType};
 
-use super::{Lowering, lane_coordinates, vector_width};
+use super::{Lowering, lane_coordinates, planned, vector_width};
 use crate::emit::scalar::{apply_binary, combiner, computed_type, identity, literal};
 use crate::emit::{Fused, Geometry, Index};
 use crate::fuse::Group;
@@ -25,7 +25,7 @@ impl Lowering<'_> {
         let at = lane_coordinates(shape, inner, axis, Index::vector("item", &shape[axis], width));
         let length = shape[axis].floor_div(width);
 
-        let (row_count, items) = (rows.hint() as usize, length.hint() as usize);
+        let (row_count, items) = (rows.hint() as usize, planned(&length));
         let held = items.min(MOST_HELD);
         // Across rows, enough teams lie side by side to read whole sectors.
         let beside = if along { 1 } else { row_count.next_power_of_two().min(32) };

@@ -2,7 +2,7 @@
 
 use ketch_ir::{DType, Dim, Shape, TensorType};
 
-use super::{Lowering, lane_coordinates};
+use super::{Lowering, lane_coordinates, planned};
 use crate::emit::scalar::computed_type;
 use crate::emit::{Fused, Geometry, Index, Source};
 use crate::fuse::Group;
@@ -55,7 +55,7 @@ impl Lowering<'_> {
             wanted: node.ty.shape[axis].clone(),
             dtypes: [unsigned(operand.dtype.bytes() == 8), unsigned(self.memory.needs_wide_offsets())],
         };
-        let length = sort.length.hint() as usize;
+        let length = planned(&sort.length);
         let mut runs = self.runs(&sort, if length <= 2 * SPAN { length.next_power_of_two() } else { SPAN });
         let mut step = self.sort_runs(&sort, descending, &runs);
         while let Some(regions) = runs.regions {

@@ -2,7 +2,7 @@
 
 use ketch_ir::{DType, Dim, Shape};
 
-use super::{spread, vector_width};
+use super::{planned, spread, vector_width};
 use crate::emit::scalar::computed_type;
 use crate::emit::{Geometry, Index, Source};
 use crate::fuse::layout::axis_order;
@@ -25,6 +25,8 @@ pub struct Rows {
     width: usize,
     /// Whether the terms are a window's taps, whose addresses take work unless they are constants.
     is_window: bool,
+    /// The reductions that go side by side along each row.
+    sums: usize,
 }
 
 /// A way to share rows among threads.
@@ -65,12 +67,17 @@ impl Rows {
     pub fn new(reductions: Dim, terms: Dim, along: bool, run: &Dim) -> Self {
         // With little work, narrower vectors give more threads and so a shorter wait.
         let most = if along || (reductions.hint() >= 1 << 17 && terms.hint() <= MOST_HELD as i64) { 8 } else { 4 };
-        Self { reductions, terms, along, width: vector_width(run, most), is_window: false }
+        Self { reductions, terms, along, width: vector_width(run, most), is_window: false, sums: 1 }
     }
 
     /// Marks the terms as a window's taps.
     pub fn of_window(self) -> Self {
         Self { is_window: true, ..self }
+    }
+
+    /// Gives each row, which vectors lie along, this many reductions.
+    pub fn side_by_side(self, sums: usize) -> Self {
+        Self { sums, ..self }
     }
 
     /// The elements of a term's vector.
@@ -108,7 +115,7 @@ impl Rows {
 
     /// Ways to share these rows, the one expected to be quickest first.
     pub fn teams(&self, settings: &Settings) -> Vec<Team> {
-        let items = self.items().hint() as usize;
+        let items = planned(&self.items());
         let sizes = (0..=10).map(|power| 1 << power).filter(|&size| size < 2 * items);
         let mut teams: Vec<_> = sizes
             .flat_map(|size| [64, 128, 256, 512, 1024].map(|threads| Team { size, threads }))
@@ -123,13 +130,14 @@ impl Rows {
     /// A rough count: the chain of waits in one thread, and the instructions and sectors of the busiest multiprocessor.
     fn cycles(&self, team: &Team, settings: &Settings) -> f64 {
         let (teams, lanes) = (team.threads / team.size, settings.arch.lanes());
-        let turns = (self.items().hint() as usize).div_ceil(team.size);
+        let turns = planned(&self.items()).div_ceil(team.size);
         let blocks = (self.rows().hint() as usize).div_ceil(teams).div_ceil(settings.multiprocessors);
         let spans_warps = if self.along { team.size > lanes } else { team.size > 1 && team.threads > lanes };
         let rounds = f64::from(team.size.ilog2());
         let latency = 500 * if self.holds(team) { 1 } else { turns.div_ceil(4) } + if spans_warps { 80 } else { 0 };
         let addressing = if self.is_window && !(team.size == 1 && self.holds(team)) { 24 } else { 6 };
-        let instructions = (turns * (addressing + 3 * self.width) + 60) as f64 + rounds * (2 * self.results()) as f64;
+        let instructions =
+            (turns * self.sums * (addressing + 3 * self.width) + 60) as f64 + rounds * (2 * self.results()) as f64;
         let warps = (blocks * team.threads / lanes) as f64;
         let neighbours = if self.along { team.size } else { teams }.min(lanes);
         let lines = (lanes / neighbours).max(lanes * self.width / 64) as f64;
@@ -142,9 +150,9 @@ impl Rows {
 
     /// Whether each thread's items fit its registers, of which large blocks have few.
     fn holds(&self, team: &Team) -> bool {
-        let turns = (self.items().hint() as usize).div_ceil(team.size);
+        let turns = planned(&self.items()).div_ceil(team.size);
         let is_alone = self.is_window && team.size == 1 && self.width <= 4;
-        turns <= if is_alone { MOST_HELD_ALONE } else { MOST_HELD.min(2304 / team.threads) }
+        turns * self.sums <= if is_alone { MOST_HELD_ALONE } else { MOST_HELD.min(2304 / team.threads) }
     }
 
     /// Defines the constants of `team.cuh`. The kernel combines `rounds` times, with states of `state_bytes`.
@@ -157,8 +165,8 @@ impl Rows {
         state_bytes: usize,
     ) -> Geometry {
         let (rows, items) = (self.rows(), self.items());
-        let turns = (items.hint() as usize).div_ceil(team.size);
-        let is_held = self.holds(&team) && items.less_than(turns * team.size + 1);
+        let turns = planned(&items).div_ceil(team.size);
+        let is_held = self.holds(&team);
         source.define("Number", computed_type(dtype));
         source.define_sizes(&[("ROWS", &rows), ("LENGTH", &items)]);
         source.define_counts(&[
@@ -166,10 +174,12 @@ impl Rows {
             ("ALONG", self.along.into()),
             ("WIDTH", self.width),
             ("HELD", if is_held { turns } else { 0 }),
+            ("STREAMED", (!is_held || items.as_fixed().is_none()).into()),
+            ("SUMS", self.sums),
         ]);
         let (teams, lanes) = (team.threads / team.size, source.memory.settings.arch.lanes());
         let in_warp = if self.along { lanes } else { lanes / teams }.clamp(1, team.size);
-        let partials = if in_warp == team.size { 0 } else { team.threads / in_warp * self.results() };
+        let partials = if in_warp == team.size { 0 } else { team.threads / in_warp * self.results() * self.sums };
         Geometry::row(rows.ceil_div(teams), team.threads, rounds * partials * state_bytes)
     }
 }

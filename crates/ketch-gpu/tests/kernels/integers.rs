@@ -1,12 +1,12 @@
 //! Integer products, whose sums must be exact in every way that the tuner could choose.
 
 use ketch_device::Device;
-use ketch_gpu::plan::{BufferKind, Plan};
+use ketch_gpu::plan::BufferKind;
 use ketch_gpu::{Libraries, Precision, Settings, lower, lower_with_rivals};
 use ketch_ir::{DType, Graph, Op, Tensor};
 use ketch_testing::Case;
 
-use crate::{optimized, run_plan, settings};
+use crate::{entries, optimized, run_plan, settings};
 
 on_every_device!(sums_are_exact, a_library_gives_the_same_sums, a_quantized_network_stays_in_bytes);
 
@@ -63,10 +63,6 @@ pub fn integer_layers() -> Vec<Case> {
         ],
     ];
     layers.map(|[x, w, y]| case(&format!("{x}{w}%y = {y}\noutput \"y\" = %y"))).into()
-}
-
-fn entries(plan: &Plan) -> Vec<&str> {
-    plan.steps.iter().map(|step| step.launch().map_or("library", |launch| &launch.kernel.entry)).collect()
 }
 
 /// Tries a few rivals, or all of them with `KETCH_EXHAUSTIVE` set.

@@ -13,6 +13,7 @@ macro_rules! on_every_device {
 }
 
 mod accumulators;
+mod decoding;
 mod integers;
 mod layers;
 mod libraries;
@@ -51,6 +52,11 @@ fn storage(precision: Precision) -> DType {
 
 fn optimized(graph: &Graph) -> Graph {
     ketch_opt::merge_siblings(&ketch_opt::optimize(graph).unwrap()).unwrap()
+}
+
+/// What each step runs.
+fn entries(plan: &Plan) -> Vec<&str> {
+    plan.steps.iter().map(|step| step.launch().map_or("library", |launch| &launch.kernel.entry)).collect()
 }
 
 fn run_plan(device: &Device, plan: Plan, inputs: &[Tensor]) -> Outcome<Vec<Tensor>> {

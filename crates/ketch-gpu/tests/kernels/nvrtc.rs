@@ -6,6 +6,7 @@ use ketch_gpu::{Precision, Settings, lower_with_rivals};
 use ketch_ir::DType;
 use ketch_testing::{Case, Recipe, recurrent_layers};
 
+use crate::decoding::{gated_layer, plain_attentions};
 use crate::integers::{integer_layers, quantized_network};
 use crate::layers::{LAYERS, layer};
 use crate::optimized;
@@ -16,7 +17,11 @@ fn compiles_for(arch: &str) {
     let arch: Arch = arch.parse().unwrap();
     let compiler = Compiler { toolchain: Toolchain::Nvrtc, arch, cache: Cache::default() };
     let random = (0..8).map(|seed| Case::random(seed, &Recipe::default()));
-    let others = integer_layers().into_iter().chain([quantized_network()]).chain(recurrent_layers());
+    let others = integer_layers()
+        .into_iter()
+        .chain([quantized_network(), gated_layer()])
+        .chain(plain_attentions())
+        .chain(recurrent_layers());
     let cases = LAYERS.iter().map(|text| layer(text)).chain(random).chain(others).map(|case| case.graph);
     let scatters = [DType::F16, DType::I8, DType::F64].map(|dtype| scatter_graph(dtype, "add", 12));
     for (number, graph) in cases

@@ -7,7 +7,7 @@ use ketch_ir::{DType, Tensor};
 use ketch_testing::Case;
 
 use crate::layers::layer;
-use crate::{optimized, run, run_plan, settings};
+use crate::{entries, optimized, run, run_plan, settings};
 
 const POINT: &str = "size=[1,1] strides=[1,1] dilations=[1,1] before=[0,0] groups=1";
 
@@ -20,13 +20,6 @@ fn checked_plan(text: &str) -> Plan {
     let plan = lower(&optimized(&case.graph), &settings(&device, Precision::F16)).unwrap();
     case.check(|case| run_plan(&device, plan.clone(), &case.inputs));
     plan
-}
-
-fn entries(plan: &Plan) -> Vec<&str> {
-    plan.steps
-        .iter()
-        .map(|step| if let Work::Kernel(launch) = &step.work { launch.kernel.entry.as_str() } else { "" })
-        .collect()
 }
 
 /// The type and shape of each buffer in the arena.

@@ -1,0 +1,123 @@
+//! One step of a language model: a vector times packed weights, and a few queries over a long cache.
+
+use ketch_device::Device;
+use ketch_gpu::{Precision, lower};
+use ketch_ir::{DType, Tensor};
+use ketch_testing::{Case, random_tensor};
+
+use crate::{entries, run, run_plan, settings};
+
+on_every_device!(a_gated_layer_is_one_kernel, attention_is_one_kernel, a_growing_cache_takes_one_kernel);
+
+/// `%name` is `[96,40]`, from two codes in each byte and a scale for every 32 rows.
+fn packed_weights(name: &str) -> String {
+    let text = r#"%N0 = input "wN" : u8[3,16,1,40]
+                  %N1 = cast %N0 : f32[3,16,1,40]
+                  %N2 = broadcast %N1 : f32[3,16,2,40]
+                  %N3 = mul %N2, %places : f32[3,16,2,40]
+                  %N4 = floor %N3 : f32[3,16,2,40]
+                  %N5 = rem %N4, %radix : f32[3,16,2,40]
+                  %N6 = input "wN scales" : f32[3,1,1,40]
+                  %N7 = broadcast %N6 : f32[3,16,2,40]
+                  %N8 = mul %N5, %N7 : f32[3,16,2,40]
+                  %N = reshape %N8 : f32[96,40]"#;
+    text.replace('N', name)
+}
+
+pub fn gated_layer() -> Case {
+    let text = format!(
+        r#"%p = constant [1, 0.0625] : f32[1,1,2,1]
+           %places = broadcast %p : f32[3,16,2,40]
+           %r = constant [16] : f32[1,1,1,1]
+           %radix = broadcast %r : f32[3,16,2,40]
+           {}
+           {}
+           %x = input "x" : f32[1,1,96]
+           %gain = input "wgain" : f32[1,1,96]
+           %n = normalize %x axes=[2] center=false epsilon=0.01 : f32[1,1,96]
+           %h = mul %n, %gain : f32[1,1,96]
+           %a = matmul %h, %gate : f32[1,1,40]
+           %s = sigmoid %a : f32[1,1,40]
+           %b = matmul %h, %up : f32[1,1,40]
+           %y = mul %s, %b : f32[1,1,40]
+           output "y" = %y"#,
+        packed_weights("gate"),
+        packed_weights("up")
+    );
+    let mut random = fastrand::Rng::with_seed(1);
+    Case::with_inputs(&text, |_, ty| match ty.dtype {
+        DType::U8 => {
+            Tensor::new(&ty.shape.hints(), &(0..ty.bytes()).map(|_| random.u8(..)).collect::<Vec<_>>()).unwrap()
+        }
+        _ => random_tensor(random.u64(..), ty.dtype, &ty.shape.hints()),
+    })
+}
+
+fn a_gated_layer_is_one_kernel(device: &Device) {
+    let case = gated_layer();
+    let plan = lower(&case.graph, &settings(device, Precision::F32)).unwrap();
+    assert_eq!(entries(&plan), ["reduce"]);
+    assert_eq!(plan.steps[0].launch().unwrap().kernel.source.matches("Pack<u8, 4>").count(), 2);
+    case.check(|case| run_plan(device, plan, &case.inputs));
+}
+
+/// Keys from a random place on are hidden, and for some queries that is all of them.
+pub fn plain_attentions() -> [Case; 5] {
+    let attention = |(ty, [b, h, g, m, d, e], n): (&str, [usize; 6], &str)| {
+        Case::from_text(&format!(
+            r#"dim n = 700
+               %q = input "q" : {ty}[{b},{h},{m},{d}]
+               %k = input "k" : {ty}[{b},{g},{n},{d}]
+               %v = input "v" : {ty}[{b},{g},{n},{e}]
+               %t = input "tenths" : i64[{b},{h},{m},1]
+               %i = iota : i64[{n}]
+               %tenth = size of=div({n}+8, 9) : i64[]
+               %i4 = reshape %i : i64[1,1,1,{n}]
+               %t4 = reshape %tenth : i64[1,1,1,1]
+               %key = broadcast %i4 : i64[{b},{h},{m},{n}]
+               %unit = broadcast %t4 : i64[{b},{h},{m},{n}]
+               %units = broadcast %t : i64[{b},{h},{m},{n}]
+               %end = mul %unit, %units : i64[{b},{h},{m},{n}]
+               %seen = less %key, %end : bool[{b},{h},{m},{n}]
+               %one = cast %seen : {ty}[{b},{h},{m},{n}]
+               %bias = log %one : {ty}[{b},{h},{m},{n}]
+               %y = attention %q, %k, %v, %bias scale=0.9 : {ty}[{b},{h},{m},{e}]
+               output "y" = %y"#
+        ))
+    };
+    let sizes = [
+        ("f32", [1, 9, 3, 1, 64, 64], "n"),
+        ("f16", [2, 2, 1, 3, 128, 40], "1500"),
+        ("f32", [1, 8, 8, 70, 15, 15], "41"),
+        ("f32", [1, 1, 1, 2, 250, 6], "300"),
+        ("f32", [50, 6, 2, 1, 4, 8], "3"),
+    ];
+    sizes.map(attention)
+}
+
+fn attention_is_one_kernel(device: &Device) {
+    for case in plain_attentions() {
+        let plan = lower(&case.graph, &settings(device, Precision::F32)).unwrap();
+        assert_eq!(entries(&plan), ["attention_plain"]);
+        case.check(|case| run_plan(device, plan, &case.inputs));
+    }
+}
+
+fn a_growing_cache_takes_one_kernel(device: &Device) {
+    let mut case = Case::from_text(
+        r#"dim n = 20
+           %past = input "past" : f32[2,3,n,8]
+           %step = input "step" : f32[2,3,1,8]
+           %at = input "at" : i64[2,1,1,1]
+           %zero = constant [0] : f32[]
+           %room = pad %past, %zero before=[0,0,0,0] mode=constant : f32[2,3,n+1,8]
+           %y = scatter %room, %step, %at sources=[axis0,axis1,index0,axis3] combine=replace : f32[2,3,n+1,8]
+           output "y" = %y"#,
+    );
+    assert_eq!(entries(&lower(&case.graph, &settings(device, Precision::F32)).unwrap()), ["elementwise"]);
+    case.inputs[2] = Tensor::new(&[2, 1, 1, 1], &[-1i64, 7]).unwrap();
+    case.expected = ketch_cpu::reference::run(&case.graph, &case.inputs).unwrap();
+    case.check(|case| run(device, &case.graph, case, Precision::F32));
+    case.inputs[2] = Tensor::new(&[2, 1, 1, 1], &[0i64, 21]).unwrap();
+    assert!(run(device, &case.graph, &case, Precision::F32).unwrap_err().to_string().contains("out of range"));
+}
