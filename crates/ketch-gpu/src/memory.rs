@@ -117,6 +117,20 @@ impl<'g> Memory<'g> {
         place.shape.iter().skip(place.inner + 1).all(|size| *size == 1).then(|| place.clone())
     }
 
+    /// Lets a caller give a scatter's data and its result one buffer, if those are an input that nothing else reads and
+    /// an output. The step that copies the one to the other must then allow for that.
+    pub fn allow_in_place(&mut self, scatter: Value) -> Option<[BufferId; 2]> {
+        let (graph, data) = (self.graph, self.graph[scatter].inputs[0]);
+        let pair = [self.places.get(&data)?.buffer, self.places.get(&scatter)?.buffer];
+        let kinds = pair.map(|buffer| &self.plan.buffers[buffer.0].kind);
+        let readers = graph.values().flat_map(|value| &graph[value].inputs).filter(|&&input| input == data);
+        if !matches!(kinds, [BufferKind::Input, BufferKind::Output]) || readers.count() > 1 {
+            return None;
+        }
+        self.plan.in_place.insert(pair);
+        Some(pair)
+    }
+
     /// Whether a place lies in the arena.
     pub fn is_scratch(&self, place: &Place) -> bool {
         matches!(self.plan.buffers[place.buffer.0].kind, BufferKind::Scratch)

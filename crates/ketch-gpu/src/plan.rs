@@ -1,5 +1,6 @@
 //! A plan: the steps that compute a graph, and the memory that each one touches. It is plain data.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ketch_device::{Algorithm, Operands, Routine};
@@ -21,6 +22,8 @@ pub struct Plan {
     pub outputs: Vec<Port>,
     /// What a kernel means by storing `n + 1` in the status word is entry `n`.
     pub faults: Vec<String>,
+    /// Each input and output that may be the very same memory, in which case only what changes is written.
+    pub in_place: BTreeSet<[BufferId; 2]>,
 }
 
 /// A plan, and other ways to do its steps.

@@ -204,7 +204,8 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
         Index::variable(&code.text, Kind::Computed { varies }, size)
     }
 
-    fn choose(&mut self, dtype: DType, conditions: &[Within], inside: Code, outside: &Code) -> Code {
+    /// `inside` where the conditions hold, and `outside` elsewhere.
+    pub fn choose(&mut self, dtype: DType, conditions: &[Within], inside: Code, outside: &Code) -> Code {
         if conditions.is_empty() {
             return inside;
         }
@@ -301,6 +302,13 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
         let _ = writeln!(self.body, "        {statement};");
     }
 
+    /// Writes a value's vector where its readers expect it, if it is stored.
+    pub fn store_value(&mut self, value: Value, at: &[Index], code: &Code) {
+        if let Some(location) = self.source.memory.locate(value, at) {
+            self.store(&location, self.source.memory.graph.dtype(value), code);
+        }
+    }
+
     /// Combines the vector with what is in memory, atomically. `scatter.cuh` must come first.
     pub fn combine(&mut self, location: &Location, binary: Binary, code: &Code) {
         let (pointer, ty) = (self.source.write(location.region, location.dtype), stored_type(location.dtype));
@@ -360,9 +368,7 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
         }
         for member in group.members() {
             let (at, code) = &members[&member];
-            if let Some(location) = self.source.memory.locate(member, at) {
-                self.store(&location, graph.dtype(member), code);
-            }
+            self.store_value(member, at, code);
         }
         let method = format!(
             "store(const Arguments& args, const {} (&values)[{}])",

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ketch_ir::{Binary, DType, Graph, Op, Value};
 
-use super::twins::{MOST_TWINS, are_alike, is_vector_product};
+use super::twins::{MOST_TWINS, appended_axis, are_alike, is_vector_product};
 use super::{Group, Uses, is_anchor, is_rearrangement};
 
 /// Keeps a kernel's arguments and registers in bounds.
@@ -14,27 +14,27 @@ const MOST_VIEWS: usize = 4;
 
 /// A node joins the deepest anchor that it depends on. All its other operands then come from shallower anchors,
 /// so groups can never depend on each other in a circle. Nor can twins, since they follow the same anchor.
-pub(super) fn grow(graph: &Graph, uses: &Uses, joins_twins: bool) -> Vec<Group> {
+pub(super) fn grow(graph: &Graph, uses: &Uses, joins_products: bool) -> Vec<Group> {
     let mut groups = BTreeMap::<Value, Group>::new();
     // For each value, the deepest anchor that it depends on, with that anchor's depth.
     let mut deepest: Vec<Option<(usize, Value)>> = Vec::with_capacity(graph.len());
     // For each member of a group, how many views lie between it and the anchor, and the last of them.
     let mut frames = HashMap::<Value, (usize, Value)>::new();
-    // For each anchor, or none, the latest vector product that follows it.
-    let mut vector_products = HashMap::new();
+    // For each anchor, or none, the latest that follows it and could have twins.
+    let mut elders = HashMap::new();
     for value in graph.values() {
         let node = &graph[value];
         let last = node.inputs.iter().filter_map(|input| deepest[input.index()]).max();
-        if joins_twins && is_vector_product(graph, value) {
+        if (joins_products && is_vector_product(graph, value)) || appended_axis(graph, value).is_some() {
             let has_room = |group: &&mut Group| group.anchors(graph).len() < MOST_TWINS;
-            let first = vector_products.get(&last).filter(|&&first| are_alike(graph, first, value));
+            let first = elders.get(&last).filter(|&&first| are_alike(graph, first, value));
             if let Some(group) = first.and_then(|first| groups.get_mut(first)).filter(has_room) {
                 deepest.push(deepest[group.root.index()]);
                 frames.insert(value, (0, group.root));
                 group.epilogue.push(value);
                 continue;
             }
-            vector_products.insert(last, value);
+            elders.insert(last, value);
         }
         if is_anchor(&node.op) {
             deepest.push(Some((last.map_or(0, |(depth, _)| depth + 1), value)));

@@ -2,9 +2,11 @@
 //!
 //! Narrow storage pays on the way from one product to the next, and is risky for masks, sums and coordinates.
 //! Those arise before the first product, after the last, and around reductions, so values there stay wide.
+//! A single vector times weights counts as a reduction, since its few elements are not worth rounding.
 
 use ketch_ir::{DType, Graph, Op};
 
+use super::twins::is_vector_product;
 use super::{is_anchor, is_product};
 
 /// For each value, by index, the type that it has if it is stored.
@@ -12,9 +14,9 @@ pub fn storage_types(graph: &Graph, narrow: Option<DType>) -> Vec<DType> {
     let mut follows_product = vec![false; graph.len()];
     for value in graph.values() {
         let node = &graph[value];
-        let is_statistic = matches!(node.op, Op::Reduce(..) | Op::Scan(..));
-        let inherits = !is_statistic && node.inputs.iter().any(|input| follows_product[input.index()]);
-        follows_product[value.index()] = is_product(&node.op) || inherits;
+        let is_statistic = matches!(node.op, Op::Reduce(..) | Op::Scan(..)) || is_vector_product(graph, value);
+        let inherits = node.inputs.iter().any(|input| follows_product[input.index()]);
+        follows_product[value.index()] = !is_statistic && (is_product(&node.op) || inherits);
     }
 
     let mut needs = vec![Needs::default(); graph.len()];
@@ -27,7 +29,8 @@ pub fn storage_types(graph: &Graph, narrow: Option<DType>) -> Vec<DType> {
             let wants_range =
                 is_mask || (is_anchor(&node.op) && !matches!(node.op, Op::Normalize { .. } | Op::Pool(..)));
             let needs = &mut needs[input.index()];
-            needs.is_multiplied |= is_operand || (only_moves && own.is_multiplied);
+            needs.is_multiplied |=
+                (is_operand && !is_vector_product(graph, value)) || (only_moves && own.is_multiplied);
             needs.leads_to_product |= is_operand || (!wants_range && own.leads_to_product);
         }
     }

@@ -1,8 +1,8 @@
-//! Finds the products of a vector and a matrix that one kernel can sum side by side.
+//! Finds the small anchors that one kernel can do side by side: products of a vector and a matrix, and appends.
 
 use std::collections::HashSet;
 
-use ketch_ir::{Graph, Op, Value};
+use ketch_ir::{Combine, Graph, Op, Source, Value};
 
 /// Each takes registers for its own operands.
 pub const MOST_TWINS: usize = 3;
@@ -34,7 +34,17 @@ pub fn is_vector_product(graph: &Graph, value: Value) -> bool {
         && (repeats_a_column() || is_weights(graph, right))
 }
 
-/// Whether two such products have the same sizes.
+/// The axis along which the node replaces one slice of its data, as a step does in a cache.
+pub fn appended_axis(graph: &Graph, value: Value) -> Option<usize> {
+    let node = &graph[value];
+    let (Op::Scatter(sources, Combine::Replace), &[_, slice, _]) = (&node.op, &node.inputs[..]) else { return None };
+    let axis = sources.iter().position(|&source| source == Source::Index(0))?;
+    let is_in_order = (0..sources.len()).all(|other| other == axis || sources[other] == Source::Axis(other));
+    (is_in_order && *graph.shape(slice) == node.ty.shape.with(axis, 1)).then_some(axis)
+}
+
+/// Whether two such anchors do the same, with the same sizes.
 pub fn are_alike(graph: &Graph, a: Value, b: Value) -> bool {
-    graph[a].ty == graph[b].ty && graph.shape(graph[a].inputs[1]) == graph.shape(graph[b].inputs[1])
+    let [a, b] = [a, b].map(|value| (&graph[value].op, &graph[value].ty, graph.shape(graph[value].inputs[1])));
+    a == b
 }

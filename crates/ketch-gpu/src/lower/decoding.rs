@@ -1,6 +1,6 @@
-//! Rewrites that spare kernels where a model takes one step at a time, and so waits mostly for their latency.
+//! Spares a norm's kernel where a model takes one step at a time, and so waits mostly for their latency.
 
-use ketch_ir::{Binary, Combine, Compare, DType, Graph, Node, Op, Result, Shape, Source, TensorType, Unary, Value};
+use ketch_ir::{Binary, DType, Graph, Node, Op, Result, TensorType, Unary, Value};
 
 use crate::fuse::twins::is_vector_product;
 
@@ -38,21 +38,4 @@ fn shared(graph: &mut Graph, op: Op, inputs: &[Value], ty: TensorType) -> Result
     const RECENT: usize = 256;
     let is_equal = |&value: &Value| graph[value].inputs == inputs && graph[value].op == op && graph[value].ty == ty;
     graph.values().rev().take(RECENT).find(is_equal).map_or_else(|| graph.push(op, inputs, ty), Ok)
-}
-
-/// Putting one step into a cache that has just grown, and so is copied anyway, is a choice for each element.
-pub fn scatter_as_choice(graph: &mut Graph, node: &Node, inputs: &[Value]) -> Result<Option<Value>> {
-    let (Op::Scatter(sources, Combine::Replace), &[data, step, index]) = (&node.op, inputs) else { return Ok(None) };
-    let shape = &node.ty.shape;
-    let Some(axis) = sources.iter().position(|&source| source == Source::Index(0)) else { return Ok(None) };
-    let is_in_order = (0..shape.len()).all(|other| other == axis || sources[other] == Source::Axis(other));
-    if !matches!(graph[data].op, Op::Pad { .. }) || !is_in_order || *graph.shape(step) != shape.with(axis, 1) {
-        return Ok(None);
-    }
-    // Looking the index up checks it, and counts a negative one from the end.
-    let places = graph.iota(shape[axis].clone())?;
-    let place = graph.push_shaped(Op::Gather(vec![Source::Index(0)]), &[places, index], graph.shape(index).clone())?;
-    let places = graph.reshape(places, Shape::default().with_rank(shape.len()).with(axis, &shape[axis]))?;
-    let is_new = graph.compare(Compare::Equal, places, place)?;
-    graph.select(is_new, step, data).map(Some)
 }

@@ -1,12 +1,13 @@
 //! The kernel that stores a value with no anchor.
 
-use ketch_ir::{Shape, TensorType, Value};
+use ketch_ir::{Dim, Shape, TensorType, Value};
 
 use super::{Lowering, spread, vector_width};
 use crate::emit::{Code, Fused, Geometry, Index, Location};
 use crate::fuse::layout::axis_order;
 use crate::memory::{Memory, Place};
 use crate::plan::{Cost, Step};
+use crate::settings::Settings;
 
 const KERNEL: &str = include_str!("../../kernels/elementwise.cu");
 
@@ -42,6 +43,45 @@ pub(super) struct Walk<'a> {
     pub inner: usize,
     /// The same for most of what it reads.
     pub read_axis: usize,
+}
+
+/// A walk, cut into the vectors that the coordinate `vector` counts.
+pub(super) struct Vectors {
+    /// The coordinates of a vector's elements.
+    pub at: Vec<Index>,
+    pub width: usize,
+    pub count: Dim,
+    /// The size of block that suits so many.
+    threads: usize,
+}
+
+impl Vectors {
+    pub(super) fn new(&Walk { shape, inner, read_axis }: &Walk<'_>, settings: &Settings) -> Self {
+        let (count, order) = (shape.count(), axis_order(shape.len(), inner));
+        // A small tensor is done soonest when it is spread over many threads.
+        let is_large = count.hint() as usize >= 2048 * settings.multiprocessors;
+        let (most, threads) = if is_large { (8, 256) } else { (4, 128) };
+        let width = match order.last().map(|&inner| vector_width(&shape[inner], most)) {
+            Some(width @ 2..) => width,
+            _ => vector_width(&count, 4),
+        };
+        let mut at = vec![Index::from(0); shape.len()];
+        let fits_a_warp = shape.get(read_axis).is_some_and(|size| size.hint() >= 16);
+        let transposes = |&inner: &usize| {
+            fits_a_warp && inner != read_axis && width >= 4 && vector_width(&shape[inner], width) == width
+        };
+        match order.last().copied().filter(transposes) {
+            // A transpose: neighbouring threads read neighbouring elements, and each writes a whole vector.
+            Some(inner) => {
+                let walk: Vec<_> = order.iter().copied().filter(|&axis| axis != read_axis).chain([read_axis]).collect();
+                let vectors = shape.with(inner, shape[inner].floor_div(width));
+                spread(&Index::coordinate("vector", &vectors.count()), &walk, &vectors, &mut at);
+                at[inner] = at[inner].clone() * width + Index::element(width);
+            }
+            None => spread(&Index::vector("vector", &count, width), &order, shape, &mut at),
+        }
+        Self { at, width, count: count.floor_div(width), threads }
+    }
 }
 
 impl Lowering<'_> {
@@ -85,48 +125,24 @@ impl Lowering<'_> {
     pub(super) fn each_vector(
         &mut self,
         verb: &str,
-        Walk { shape, inner, read_axis }: Walk<'_>,
+        walk: Walk<'_>,
         staged: &[(Value, Place)],
         header: &str,
         store: &dyn Fn(&mut Fused<'_, '_, '_>, &[Index]),
     ) -> Step {
-        let (count, order) = (shape.count(), axis_order(shape.len(), inner));
-        // A small tensor is done soonest when it is spread over many threads.
-        let is_large = count.hint() as usize >= 2048 * self.memory.settings.multiprocessors;
-        let (most, threads) = if is_large { (8, 256) } else { (4, 128) };
-        let width = match order.last().map(|&inner| vector_width(&shape[inner], most)) {
-            Some(width @ 2..) => width,
-            _ => vector_width(&count, 4),
-        };
-        let mut at = vec![Index::from(0); shape.len()];
-        let fits_a_warp = shape.get(read_axis).is_some_and(|size| size.hint() >= 16);
-        let transposes = |&inner: &usize| {
-            fits_a_warp && inner != read_axis && width >= 4 && vector_width(&shape[inner], width) == width
-        };
-        match order.last().copied().filter(transposes) {
-            // A transpose: neighbouring threads read neighbouring elements, and each writes a whole vector.
-            Some(inner) => {
-                let walk: Vec<_> = order.iter().copied().filter(|&axis| axis != read_axis).chain([read_axis]).collect();
-                let vectors = shape.with(inner, shape[inner].floor_div(width));
-                spread(&Index::coordinate("vector", &vectors.count()), &walk, &vectors, &mut at);
-                at[inner] = at[inner].clone() * width + Index::element(width);
-            }
-            None => spread(&Index::vector("vector", &count, width), &order, shape, &mut at),
-        }
-
+        let Vectors { at, width, count, threads } = Vectors::new(&walk, &self.memory.settings);
         let mut source = self.source(staged);
         source.add(header);
         let mut stores = Fused::new(&mut source, width);
         store(&mut stores, &at);
         stores.define_stores("Stores", &["vector"]);
-        let vectors = count.floor_div(width);
-        source.define_sizes(&[("VECTORS", &vectors)]);
+        source.define_sizes(&[("VECTORS", &count)]);
         let step = source.finish(
             "elementwise",
             &[KERNEL],
-            Geometry::row(vectors.ceil_div(threads), threads, 0),
+            Geometry::row(count.ceil_div(threads), threads, 0),
             Cost::default(),
         );
-        Step { name: format!("{verb} {shape}"), ..step }
+        Step { name: format!("{verb} {}", walk.shape), ..step }
     }
 }

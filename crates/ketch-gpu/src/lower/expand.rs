@@ -7,7 +7,7 @@ use ketch_ir::{Binary, Compare, DType, Error, Graph, Node, Op, PadMode, Pool, Re
 use super::contraction::Contraction;
 use super::{attention, attention_plain, decoding, integer};
 use crate::emit::scalar::identity;
-use crate::settings::{Libraries, Precision, Settings};
+use crate::settings::{Libraries, Settings};
 
 /// The result has no dead nodes, and only a constant is empty, and only a user's operator reads an empty value.
 pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
@@ -34,13 +34,10 @@ pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
                 }
                 Ok(integer::with_byte_operands(graph, wide, settings.libraries == Libraries::Always)?.unwrap_or(wide))
             }
-            // Before its norm, a vector may be too large for float16.
-            Op::MatMul if node.ty.dtype == DType::F32 && settings.precision != Precision::F16 => {
+            Op::MatMul if node.ty.dtype == DType::F32 && settings.libraries != Libraries::Always => {
                 let product = graph.push(Op::MatMul, inputs, node.ty.clone())?;
                 Ok(decoding::with_norm_deferred(graph, product)?.unwrap_or(product))
             }
-            Op::Scatter(..) => decoding::scatter_as_choice(graph, node, inputs)?
-                .map_or_else(|| graph.push(node.op.clone(), inputs, node.ty.clone()), Ok),
             Op::Reduce(reduce @ (Reduce::Max | Reduce::Min), ref axes) => extreme(graph, reduce, inputs[0], axes),
             _ => graph.push(node.op.clone(), inputs, node.ty.clone()),
         }

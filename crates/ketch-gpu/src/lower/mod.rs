@@ -21,6 +21,7 @@ mod suppress;
 mod team;
 mod tile;
 mod tile_cost;
+mod update;
 
 use std::collections::{HashMap, HashSet};
 

@@ -6,6 +6,7 @@ use super::Lowering;
 use super::elementwise::{Target, Walk};
 use crate::emit::Index;
 use crate::fuse::Group;
+use crate::fuse::twins::appended_axis;
 use crate::plan::Step;
 
 const ATOMICS: &str = include_str!("../../kernels/scatter.cuh");
@@ -23,13 +24,17 @@ fn combining_type(dtype: DType) -> DType {
 impl Lowering<'_> {
     pub(super) fn scatter(&mut self, group: &Group, sources: &[Source], combine: Combine) -> Step {
         let (graph, value) = (self.graph, group.root);
+        if let Some(axis) = appended_axis(graph, value) {
+            return self.append(group, axis);
+        }
         let (node, wide) = (&graph[value], combining_type(graph.dtype(value)));
         let (data, updates, indices) = (node.inputs[0], node.inputs[1], &node.inputs[2..]);
         let stored = self.memory.locate(value, &vec![Index::from(0); sources.len()]).map(|location| location.dtype);
         let widened = (combine != Combine::Replace && stored != Some(wide))
             .then(|| self.memory.scratch(value, wide, self.memory.inner_axis(value)));
         let target = widened.as_ref().map_or(Target::Own(value), Target::Place);
-        let copy = self.copy(data, None, target);
+        let may_be_in_place = widened.is_none() && self.memory.allow_in_place(value).is_some();
+        let copy = if may_be_in_place { self.copy_unless_in_place(value) } else { self.copy(data, None, target) };
         self.push(group, vec![copy]);
 
         let (walked, inner) = (graph.shape(updates), self.memory.inner_axis(updates));

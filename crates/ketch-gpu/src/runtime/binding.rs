@@ -44,7 +44,10 @@ pub(super) fn check(program: &Program, slices: &[DeviceSlice]) -> Result<()> {
     }
     for (index, (later, range)) in bound.iter().enumerate() {
         let is_output = |port: &Port| matches!(plan.buffers[port.buffer.0].kind, BufferKind::Output);
-        let sharing = bound[..index].iter().filter(|(_, other)| other.start < range.end && range.start < other.end);
+        let sharing = bound[..index].iter().filter(|(earlier, other)| {
+            let is_in_place = other == range && plan.in_place.contains(&[earlier.buffer, later.buffer]);
+            other.start < range.end && range.start < other.end && !is_in_place
+        });
         for (earlier, other) in sharing.filter(|_| is_output(later)) {
             if is_output(earlier) || !is_read_first(layout, (earlier, other.start), (later, range.start)) {
                 let names = format!("{:?} and {:?}", earlier.name, later.name);

@@ -6,7 +6,7 @@ use ketch_gpu::{Precision, Settings, lower_with_rivals};
 use ketch_ir::DType;
 use ketch_testing::{Case, Recipe, recurrent_layers};
 
-use crate::decoding::{gated_layer, plain_attentions};
+use crate::decoding::{caches, gated_layer, plain_attentions};
 use crate::integers::{integer_layers, quantized_network};
 use crate::layers::{LAYERS, layer};
 use crate::optimized;
@@ -19,7 +19,7 @@ fn compiles_for(arch: &str) {
     let random = (0..8).map(|seed| Case::random(seed, &Recipe::default()));
     let others = integer_layers()
         .into_iter()
-        .chain([quantized_network(), gated_layer()])
+        .chain([quantized_network(), gated_layer(), caches(1), caches(5)])
         .chain(plain_attentions())
         .chain(recurrent_layers());
     let cases = LAYERS.iter().map(|text| layer(text)).chain(random).chain(others).map(|case| case.graph);
