@@ -79,7 +79,7 @@ impl<'g> Memory<'g> {
     fn ports(&mut self, values: &[(String, Value)], kind: &BufferKind) -> Vec<Port> {
         let port = |(name, value): &(String, Value)| {
             let ty = self.graph[*value].ty.clone();
-            let buffer = self.buffer(name.clone(), ty.dtype, ty.bytes(), kind.clone());
+            let buffer = self.buffer(name.clone(), ty.dtype, bytes_of(&ty.shape, ty.dtype), kind.clone());
             let inner = ty.shape.len().saturating_sub(1);
             self.places.insert(*value, Place { buffer, dtype: ty.dtype, shape: ty.shape.clone(), inner });
             Port { name: name.clone(), ty, buffer }
@@ -87,16 +87,16 @@ impl<'g> Memory<'g> {
         values.iter().map(port).collect()
     }
 
-    fn buffer(&mut self, name: String, dtype: DType, bytes: usize, kind: BufferKind) -> BufferId {
+    fn buffer(&mut self, name: String, dtype: DType, bytes: impl Into<Dim>, kind: BufferKind) -> BufferId {
         self.dtypes.push(dtype);
-        self.plan.buffers.push(Buffer { name, bytes, kind });
+        self.plan.buffers.push(Buffer::new(name, bytes, kind));
         BufferId(self.plan.buffers.len() - 1)
     }
 
     /// Makes room in the arena for the value's elements.
     pub fn scratch(&mut self, value: Value, dtype: DType, inner: usize) -> Place {
         let shape = self.graph.shape(value).clone();
-        let bytes = (shape.count() * dtype.bytes()).hint() as usize;
+        let bytes = bytes_of(&shape, dtype);
         Place {
             buffer: self.buffer(format!("{value} {dtype}{shape}"), dtype, bytes, BufferKind::Scratch),
             dtype,
@@ -107,7 +107,7 @@ impl<'g> Memory<'g> {
 
     /// Makes room, in the arena or on the host, for a row-major tensor that is no value of the graph.
     pub fn temporary(&mut self, name: String, ty: &TensorType, kind: BufferKind) -> Place {
-        let buffer = self.buffer(format!("{name} {ty}"), ty.dtype, ty.bytes(), kind);
+        let buffer = self.buffer(format!("{name} {ty}"), ty.dtype, bytes_of(&ty.shape, ty.dtype), kind);
         Place { buffer, dtype: ty.dtype, shape: ty.shape.clone(), inner: ty.shape.len().saturating_sub(1) }
     }
 
@@ -163,7 +163,7 @@ impl<'g> Memory<'g> {
         }
         let place = self.places.get(&self.fusion.outermost(value))?;
         let mut location = self.locate_in(place, &self.outermost_coordinates(value, at));
-        if self.fusion.enclosures.contains_key(&value) {
+        if self.fusion.enclosures.contains_key(&value) && self.plan.buffers[place.buffer.0].varying.is_none() {
             let axes = self.graph.shape(value).iter().enumerate();
             let anywhere: Vec<_> = axes.map(|(axis, size)| Index::coordinate(&format!("i{axis}"), size)).collect();
             location.region =
@@ -240,6 +240,10 @@ impl<'g> Memory<'g> {
         }
         Ok((self.plan, self.dtypes))
     }
+}
+
+fn bytes_of(shape: &Shape, dtype: DType) -> Dim {
+    shape.count() * dtype.bytes()
 }
 
 /// The smallest evenly spaced runs that hold every value of `offset`.

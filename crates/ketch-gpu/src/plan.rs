@@ -69,7 +69,7 @@ impl Plan {
         }
         for (buffer, used) in self.buffers.iter_mut().zip(used) {
             if !used && matches!(buffer.kind, BufferKind::Constant(_)) {
-                *buffer = Buffer { name: "unused".to_owned(), bytes: 0, kind: BufferKind::Scratch };
+                *buffer = Buffer::new("unused".to_owned(), 0, BufferKind::Scratch);
             }
         }
         self
@@ -98,8 +98,18 @@ pub struct Buffer {
     pub name: String,
     /// Its size, which may be zero.
     pub bytes: usize,
+    /// Its size in any run, if that can differ. Every region of it that a kernel lists is then the whole.
+    pub varying: Option<Dim>,
     /// Who provides it.
     pub kind: BufferKind,
+}
+
+impl Buffer {
+    /// A buffer of the size that `bytes` has in each run.
+    pub fn new(name: String, bytes: impl Into<Dim>, kind: BufferKind) -> Self {
+        let bytes = bytes.into();
+        Self { name, bytes: bytes.hint().max(0) as usize, varying: bytes.as_fixed().is_none().then_some(bytes), kind }
+    }
 }
 
 /// Who provides a buffer, and how long it lives.
@@ -268,5 +278,11 @@ impl Region {
     /// One unbroken range.
     pub fn contiguous(buffer: BufferId, offset: usize, bytes: usize) -> Self {
         Self { buffer, offset, run_bytes: bytes, stride: bytes, runs: 1 }
+    }
+
+    /// What it covers when the plan's buffers have these sizes.
+    pub fn resized(self, plan: &Plan, bytes: &[usize]) -> Self {
+        let bytes = bytes[self.buffer.0];
+        if bytes == plan.buffers[self.buffer.0].bytes { self } else { Self::contiguous(self.buffer, 0, bytes) }
     }
 }

@@ -96,6 +96,11 @@ impl Dim {
         self.varying.is_none().then_some(self.hint)
     }
 
+    /// The name, if it is one free dimension and no more.
+    pub fn as_symbol(&self) -> Option<Arc<str>> {
+        self.varying.as_ref()?.0.as_symbol().cloned()
+    }
+
     /// The present value, assumed from now on.
     pub fn pin(&self) -> i64 {
         (self - self.hint).assume(Relation::Zero);

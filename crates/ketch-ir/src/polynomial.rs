@@ -44,6 +44,11 @@ impl Polynomial {
         self.0.keys().all(Vec::is_empty).then(|| self.0.values().sum())
     }
 
+    pub fn as_symbol(&self) -> Option<&Arc<str>> {
+        let (atoms, &coefficient) = self.0.first_key_value().filter(|_| self.0.len() == 1)?;
+        if let ([Atom::Symbol(name)], 1) = (atoms.as_slice(), coefficient) { Some(name) } else { None }
+    }
+
     pub fn has_no_negative_term(&self) -> bool {
         self.0.values().all(|&coefficient| coefficient > 0)
     }

@@ -200,8 +200,8 @@ impl Tensor {
     }
 }
 
-/// `None` if the size overflows, or would without the empty axes: strides must not overflow either.
-pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> Option<usize> {
+/// The bytes of a tensor. `None` if the size overflows, or would without the empty axes: strides must not overflow either.
+pub fn byte_count(dtype: DType, shape: &[usize]) -> Option<usize> {
     let bytes = shape.iter().try_fold(dtype.bytes(), |bytes, &size| bytes.checked_mul(size.max(1)))?;
     isize::try_from(bytes).ok()?;
     Some(if shape.contains(&0) { 0 } else { bytes })

@@ -1,13 +1,14 @@
 //! The graph under construction.
 
-use std::cell::{Ref, RefCell};
+use std::cell::{Cell, Ref, RefCell, RefMut};
 
 use ketch_ir::{Custom, DType, Dim, Graph, Op, Origin, Scope, Shape, Tensor, TensorType, Value};
 
-use crate::Result;
 use crate::error::unsupported;
-use crate::fold::Folder;
+use crate::fold::{Dependence, Folder};
+use crate::symbols::{History, Symbols};
 use crate::term::Term;
+use crate::{RANDOM_STATE, Result};
 
 /// Far above real use. Work for a node can grow with the square of its rank.
 const MAX_RANK: usize = 64;
@@ -16,16 +17,28 @@ const MAX_RANK: usize = 64;
 pub(crate) struct Builder {
     graph: RefCell<Graph>,
     folder: RefCell<Folder>,
+    draws: Cell<u64>,
 }
 
 impl Builder {
-    pub(crate) fn new(scope: Scope, input_values: Vec<Option<Tensor>>) -> Self {
-        Self { graph: RefCell::new(Graph::new(scope)), folder: RefCell::new(Folder::new(input_values)) }
+    pub(crate) fn new(scope: Scope, history: History) -> Self {
+        let folder = Folder::new(Symbols::new(scope.clone(), history));
+        Self { graph: RefCell::new(Graph::new(scope)), folder: RefCell::new(folder), draws: Cell::new(0) }
     }
 
-    /// The graph, and the inputs whose elements were read.
-    pub(crate) fn finish(self) -> (Graph, Vec<usize>) {
-        (self.graph.into_inner(), self.folder.into_inner().deciding_inputs())
+    pub(crate) fn finish(self) -> (Graph, Folder) {
+        (self.graph.into_inner(), self.folder.into_inner())
+    }
+
+    pub(crate) fn folder(&self) -> RefMut<'_, Folder> {
+        self.folder.borrow_mut()
+    }
+
+    /// The input [`RANDOM_STATE`], and how many times it has been asked for before.
+    pub(crate) fn random_state(&self) -> Result<(Term<'_>, u64)> {
+        let known = self.graph().inputs().iter().find(|input| input.0 == RANDOM_STATE).map(|input| self.term(input.1));
+        let add = || self.input(RANDOM_STATE, TensorType::new(DType::U64, Shape::of(&[2])));
+        Ok((known.map_or_else(add, Ok)?, self.draws.replace(self.draws.get() + 1)))
     }
 
     pub(crate) fn graph(&self) -> Ref<'_, Graph> {
@@ -106,7 +119,11 @@ impl Builder {
 impl Term<'_> {
     /// Whether the elements depend on an input's elements.
     pub(crate) fn varies(self) -> bool {
-        self.builder.folder.borrow_mut().varies(&self.builder.graph.borrow(), self.value)
+        self.dependence() == Dependence::Data
+    }
+
+    pub(crate) fn dependence(self) -> Dependence {
+        self.builder.folder().dependence(&self.builder.graph(), self.value)
     }
 
     /// The elements, which must be known now, as sizes that may be symbolic.

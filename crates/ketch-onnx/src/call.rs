@@ -5,18 +5,18 @@ use ketch_ir::{DType, Dim, Tensor};
 use crate::Result;
 use crate::builder::Builder;
 use crate::error::{invalid, unsupported};
-use crate::import::Frame;
+use crate::frame::Frame;
 use crate::model::{Attribute, Body};
 use crate::tensor::element_type;
 use crate::term::Term;
 
-/// A node's operands and attributes.
-pub(crate) struct Call<'a> {
-    pub(crate) builder: &'a Builder,
-    pub(crate) frame: &'a Frame<'a>,
+/// A node's operands and attributes. Only control flow has other operands than terms.
+pub(crate) struct Call<'a, Operand = Term<'a>, Maker = &'a Builder, Within = Frame<'a>> {
+    pub(crate) builder: Maker,
+    pub(crate) frame: &'a Within,
     /// The version of the default domain.
     pub(crate) opset: i64,
-    pub(crate) inputs: Vec<Option<Term<'a>>>,
+    pub(crate) inputs: Vec<Option<Operand>>,
     pub(crate) attributes: Vec<(&'a str, &'a Attribute)>,
     pub(crate) outputs: &'a [String],
 }
@@ -33,17 +33,17 @@ macro_rules! attribute_readers {
     )+};
 }
 
-impl<'a> Call<'a> {
-    pub(crate) fn optional(&self, position: usize) -> Option<Term<'a>> {
-        self.inputs.get(position).copied().flatten()
+impl<'a, Operand: Clone, Maker, Within> Call<'a, Operand, Maker, Within> {
+    pub(crate) fn optional(&self, position: usize) -> Option<Operand> {
+        self.inputs.get(position).cloned().flatten()
     }
 
-    pub(crate) fn input(&self, position: usize) -> Result<Term<'a>> {
+    pub(crate) fn input(&self, position: usize) -> Result<Operand> {
         self.optional(position).ok_or_else(|| invalid!("its input {position} is missing"))
     }
 
     /// Every input, none of which may be left out. There is at least one.
-    pub(crate) fn all_inputs(&self) -> Result<Vec<Term<'a>>> {
+    pub(crate) fn all_inputs(&self) -> Result<Vec<Operand>> {
         (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
     }
 
@@ -91,7 +91,9 @@ impl<'a> Call<'a> {
         let chosen = choices.iter().find(|choice| choice.0 == text);
         chosen.map(|choice| choice.1).ok_or_else(|| unsupported!("{name} {text:?}"))
     }
+}
 
+impl Call<'_> {
     /// A list that older opsets give as an attribute, and newer ones as an input.
     pub(crate) fn list(&self, attribute: &str, input: usize) -> Result<Option<Vec<Dim>>> {
         match self.ints(attribute)? {

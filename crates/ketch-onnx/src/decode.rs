@@ -19,7 +19,6 @@ pub(crate) fn model(bytes: Bytes, files: &ExternalFiles) -> Result<Model> {
     let model = proto::ModelProto::decode(bytes.clone()).map_err(|error| not_a_model(error.to_string()))?;
     let graph = model.graph.ok_or_else(|| not_a_model("it has no graph".to_owned()))?;
     let mut inputs: Vec<_> = graph.input.iter().map(port).collect();
-    let outputs = graph.output.iter().map(port).collect();
     let body = body(graph, files)?;
     inputs.retain(|input| !body.initializers.contains_key(&input.name));
     if body.outputs.is_empty() {
@@ -31,7 +30,7 @@ pub(crate) fn model(bytes: Bytes, files: &ExternalFiles) -> Result<Model> {
     }
     let functions = model.functions.into_iter().map(|proto| function(proto, files)).collect::<Result<_>>()?;
     let metadata = model.metadata_props.into_iter().map(|entry| (entry.key, text(&entry.value))).collect();
-    Ok(Model { body, inputs, outputs, opsets, functions, metadata })
+    Ok(Model { body, inputs, opsets, functions, metadata })
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -79,18 +78,15 @@ fn body(graph: proto::GraphProto, files: &ExternalFiles) -> Result<Body> {
     let sparse = graph.sparse_initializer.into_iter().filter_map(|sparse| sparse.values);
     let sparse =
         sparse.map(|values| Ok((values.name.clone(), Err(unsupported!("the sparse tensor {:?}", values.name)))));
-    Ok(Body {
-        inputs: graph.input.into_iter().map(|input| input.name).collect(),
-        outputs: graph.output.into_iter().map(|output| output.name).collect(),
-        initializers: dense.into_iter().chain(sparse).collect::<Result<_>>()?,
-        nodes: nodes(graph.node, files)?,
-    })
+    let inputs = graph.input.into_iter().map(|input| input.name).collect();
+    let initializers = dense.into_iter().chain(sparse).collect::<Result<_>>()?;
+    Ok(Body::new(inputs, graph.output.iter().map(port).collect(), initializers, nodes(graph.node, files)?))
 }
 
 fn function(proto: proto::FunctionProto, files: &ExternalFiles) -> Result<(Operator, Function)> {
-    let nodes = nodes(proto.node, files)?;
+    let outputs = proto.output.into_iter().map(|name| port(&proto::ValueInfoProto { name, r#type: None })).collect();
     let function = Function {
-        body: Body { inputs: proto.input, outputs: proto.output, initializers: Default::default(), nodes },
+        body: Body::new(proto.input, outputs, Default::default(), nodes(proto.node, files)?),
         opsets: opsets(proto.opset_import),
         defaults: attributes(proto.attribute_proto, files)?,
     };

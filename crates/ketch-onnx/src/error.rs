@@ -1,6 +1,8 @@
 //! Why a model cannot be read or imported.
 
+use std::any::Any;
 use std::fmt::Display;
+use std::sync::Arc;
 
 /// A failure, with a message that names the file, node or input.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -10,6 +12,18 @@ pub struct Error {
     pub kind: ErrorKind,
     /// What went wrong, and where.
     pub message: String,
+    pub(crate) signal: Option<Signal>,
+}
+
+/// Tells a caller further up what it can do about a failure.
+#[derive(Clone, Debug)]
+pub(crate) enum Signal {
+    /// The node needs what is known only once the nodes before it have run.
+    Cut,
+    /// The node needs the elements of the graph's input at this position.
+    Read(usize),
+    /// The failure is a caller's own, on its way back there.
+    Foreign(Arc<dyn Any + Send + Sync>),
 }
 
 /// The sorts of failure that callers treat differently.
@@ -32,12 +46,26 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), signal: None }
+    }
+
+    /// Wraps the failure of a [`Machine`](crate::Machine) or of [`Surroundings`](crate::Surroundings).
+    pub fn foreign(cause: impl Display + Any + Send + Sync) -> Self {
+        Self::new(ErrorKind::Custom, &cause).signalling(Signal::Foreign(Arc::new(cause)))
+    }
+
+    /// What [`Self::foreign`] wrapped.
+    pub fn as_foreign<E: Any>(&self) -> Option<&E> {
+        if let Some(Signal::Foreign(cause)) = &self.signal { cause.downcast_ref() } else { None }
+    }
+
+    pub(crate) fn signalling(self, signal: Signal) -> Self {
+        Self { signal: Some(signal), ..self }
     }
 
     /// Says where it happened.
     pub(crate) fn at(self, place: impl Display) -> Self {
-        Self::new(self.kind, format_args!("{place}: {}", self.message))
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 }
 
@@ -60,6 +88,11 @@ macro_rules! unsupported {
     };
 }
 
+/// Ends a segment before the node. Where a model cannot be cut, the subject is [`unsupported`].
+macro_rules! cut {
+    ($($subject:tt)+) => { $crate::error::unsupported!($($subject)+).signalling($crate::error::Signal::Cut) };
+}
+
 /// Returns an [`ErrorKind::Invalid`] unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
@@ -69,4 +102,4 @@ macro_rules! ensure {
     };
 }
 
-pub(crate) use {ensure, invalid, unsupported};
+pub(crate) use {cut, ensure, invalid, unsupported};

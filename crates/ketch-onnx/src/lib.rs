@@ -1,23 +1,34 @@
 //! Internal to Ketch: reads ONNX files into graphs. Use the `ketch` crate; this one changes freely.
 //!
-//! A [`Model`] is the file's content, read once. [`import`] turns it into a graph of primitives for given input
-//! types. Each operator is a short composition of primitives, in its family's file under `ops/`.
+//! A [`Model`] is the file's content, read once. [`import_segment`] turns as much of it as it can into a graph of
+//! primitives, which for most models is all of it, and [`drive`] takes a run through the rest. Each operator is a short
+//! composition of primitives, in its family's file under `ops/`.
 
 #![deny(unsafe_code)]
 
 mod builder;
 mod call;
+mod context;
 mod custom;
 mod decode;
+mod driver;
 mod error;
 mod file;
+mod flow;
 mod fold;
+mod formula;
+mod frame;
+mod held;
 mod import;
 mod model;
+mod names;
 mod ops;
+mod segment;
+mod symbols;
 mod tensor;
 mod term;
 pub mod testing;
+mod unroll;
 
 /// The file format's messages.
 #[allow(missing_docs, clippy::all, reason = "generated")]
@@ -26,9 +37,13 @@ pub mod proto {
 }
 
 pub use custom::{CustomNode, CustomRule, CustomRules};
+pub use driver::{Machine, Piece, drive};
 pub use error::{Error, ErrorKind, Result};
 pub use file::map as map_file;
-pub use import::{Imported, Input, NodeOutput, import, import_with};
+pub use held::Held;
+pub use import::{Imported, Input, import};
 pub use model::{Attribute, Extent, Model, OperatorUse, Port, Source};
 pub use ops::operator_names;
+pub use segment::{Found, NodeOutput, RANDOM_STATE, Section, Segment, Site, Surroundings, import_segment};
+pub use symbols::History;
 pub use tensor::{decode_tensor, encode_tensor};

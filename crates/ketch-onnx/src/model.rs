@@ -7,13 +7,13 @@ use bytes::Bytes;
 use ketch_ir::{DType, Origin, Tensor};
 
 use crate::file::{self, ExternalFiles};
-use crate::{Result, decode, ops};
+use crate::names::Names;
+use crate::{Result, decode, flow, ops};
 
 /// An ONNX model. It does not depend on its files once it is open.
 pub struct Model {
     pub(crate) body: Body,
     pub(crate) inputs: Vec<Port>,
-    pub(crate) outputs: Vec<Port>,
     pub(crate) opsets: Opsets,
     pub(crate) functions: HashMap<Operator, Function>,
     pub(crate) metadata: BTreeMap<String, String>,
@@ -67,10 +67,11 @@ pub(crate) type Opsets = HashMap<String, i64>;
 /// The content of a graph, a branch or a function.
 pub struct Body {
     pub(crate) inputs: Vec<String>,
-    pub(crate) outputs: Vec<String>,
+    pub(crate) outputs: Vec<Port>,
     /// A tensor of an unsupported type is an error only if it is used.
     pub(crate) initializers: HashMap<String, Result<Tensor>>,
     pub(crate) nodes: Vec<Node>,
+    pub(crate) names: Names,
 }
 
 pub(crate) struct Function {
@@ -112,6 +113,14 @@ pub enum Attribute {
     Other,
 }
 
+impl Node {
+    pub(crate) fn subgraphs(&self) -> impl Iterator<Item = &Body> {
+        self.attributes
+            .iter()
+            .filter_map(|(_, value)| if let Attribute::Graph(body) = value { Some(body) } else { None })
+    }
+}
+
 impl Model {
     /// Reads a file, and the external data beside it.
     pub fn open(path: &Path) -> Result<Self> {
@@ -142,7 +151,7 @@ impl Model {
 
     /// The outputs. Their declared shapes may be wrong, and importing ignores them.
     pub fn outputs(&self) -> &[Port] {
-        &self.outputs
+        &self.body.outputs
     }
 
     /// The file's free-form properties.
@@ -164,15 +173,13 @@ impl Model {
             for node in &body.nodes {
                 let Operator { domain, name, .. } = &node.operator;
                 let name = if domain.is_empty() { name.clone() } else { format!("{domain}.{name}") };
-                let supported = self.functions.contains_key(&node.operator) || ops::find(&node.operator).is_some();
+                let supported = self.functions.contains_key(&node.operator)
+                    || ops::find(&node.operator).is_some()
+                    || flow::handles(&node.operator);
                 let unused = OperatorUse { name: name.clone(), count: 0, supported, first: node.origin.clone() };
                 uses.entry(name).or_insert(unused).count += 1;
                 bodies.extend(uncalled.remove(&node.operator).map(|function| &function.body));
-                for (_, attribute) in &node.attributes {
-                    if let Attribute::Graph(branch) = attribute {
-                        bodies.push(branch);
-                    }
-                }
+                bodies.extend(node.subgraphs());
             }
         }
         uses.into_values().collect()

@@ -54,8 +54,22 @@ impl Sketch {
     }
 
     /// Gives the last node a subgraph, written as a model is.
-    pub fn subgraph(mut self, attribute: &str, text: &str) -> Self {
-        let (name, g) = (attribute.to_owned(), Some(Self::new(0, text).graph));
+    pub fn subgraph(self, attribute: &str, text: &str) -> Self {
+        self.nest(attribute, Self::new(0, text))
+    }
+
+    /// Adds lines after the last node's subgraphs.
+    pub fn then(mut self, text: &str) -> Self {
+        let GraphProto { node, initializer, output, .. } = Self::new(0, text).graph;
+        self.graph.node.extend(node);
+        self.graph.initializer.extend(initializer);
+        self.graph.output.extend(output);
+        self
+    }
+
+    /// Gives the last node a subgraph that has subgraphs itself.
+    pub fn nest(mut self, attribute: &str, inner: Self) -> Self {
+        let (name, g) = (attribute.to_owned(), Some(inner.graph));
         let node = self.graph.node.last_mut().expect("a node");
         node.attribute.push(AttributeProto { name, g, ..AttributeProto::default() });
         self

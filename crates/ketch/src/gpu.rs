@@ -37,10 +37,11 @@ impl Gpu {
         self.device.facts().name.clone()
     }
 
-    fn plan(&self, graph: &Graph) -> Result<(Plan, Tunings)> {
+    fn plan(&self, graph: &Graph, may_tune: bool) -> Result<(Plan, Tunings)> {
         let (facts, options) = (self.device.facts(), &self.options);
         let settings = settings(facts.arch, facts.multiprocessors, options);
-        if !options.tunes() {
+        // Timings at one size say little about a plan for all.
+        if !options.tunes() || !may_tune || !graph.scope().symbols().is_empty() {
             let mut plan = ketch_gpu::lower(&merged(graph)?, &settings).lift()?;
             return runtime::select(&self.device, &mut plan).map(|()| (plan, Tunings::new())).lift();
         }
@@ -56,7 +57,7 @@ impl Gpu {
 
     /// What a saved engine holds of a graph.
     pub(crate) fn precompile(&self, graph: &Graph, dump: &Dump) -> Result<Compiled> {
-        let (plan, tunings) = self.plan(graph)?;
+        let (plan, tunings) = self.plan(graph, true)?;
         Ok(Compiled { tunings, ..compile_kernels(plan, &self.compiler(), &self.options, dump)? })
     }
 
@@ -85,8 +86,8 @@ impl Gpu {
         Ok(program)
     }
 
-    pub(crate) fn compile(&self, graph: &Graph, dump: &Dump) -> Result<Program> {
-        let (plan, compiler) = (self.plan(graph)?.0, self.compiler());
+    pub(crate) fn compile(&self, graph: &Graph, dump: &Dump, may_tune: bool) -> Result<Program> {
+        let (plan, compiler) = (self.plan(graph, may_tune)?.0, self.compiler());
         // Before compiling, so that the source of a kernel that fails is there to read.
         dump_plan(dump, &plan, &self.options, &compiler, &Code::new())?;
         let program = self.load(plan)?;
@@ -124,11 +125,11 @@ pub(crate) fn precompile_for(arch: Arch, graph: &Graph, options: &Options, dump:
 pub(crate) fn layout(graph: &Graph, options: &Options) -> Result<Layout> {
     let plan = match (options.target, absent_gpu(options)?) {
         (Target::Ref | Target::Cpu, _) => return Err(bad_input!("the target {} has no plan", options.target)),
-        (Target::Sim, _) => Gpu::open(options)?.plan(graph)?.0,
+        (Target::Sim, _) => Gpu::open(options)?.plan(graph, true)?.0,
         (_, Some(arch)) => typical_plan(graph, arch, options)?,
         _ => {
             let hint = "this plan needs a GPU (an untuned one for an architecture such as sm_80 does not)";
-            Gpu::open(options).map_err(|why| why.kind().because(format_args!("{hint}: {why}")))?.plan(graph)?.0
+            Gpu::open(options).map_err(|why| why.kind().because(format_args!("{hint}: {why}")))?.plan(graph, true)?.0
         }
     };
     Layout::new(plan, runtime_options(options).streams).lift()

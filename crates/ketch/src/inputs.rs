@@ -1,9 +1,10 @@
 //! Checks a caller's inputs against what the model takes.
 
-use ketch_ir::{Scope, Shape, TensorType};
-use ketch_onnx::{Imported, Input};
+use std::collections::BTreeMap;
 
-use crate::error::{Cause, Lift, bad_input};
+use ketch_ir::{Shape, TensorType};
+
+use crate::error::{Cause, bad_input};
 use crate::{DType, Extent, Model, Options, Port, Result, Tensor};
 
 /// A model's inputs, with the shapes that the options fix.
@@ -30,10 +31,29 @@ impl Signature {
         })
     }
 
-    /// What to import for before any run, if every shape is fixed.
-    fn fixed_inputs(&self) -> Option<Vec<Input>> {
-        let ty = |port: &Port| Some(TensorType::new(port.dtype?.to_ir(), Shape::of(&port.fixed_shape()?)));
-        self.0.iter().map(|port| Some(Input { ty: ty(port)?, value: None })).collect()
+    /// The inputs' types for each set of shapes that is known before any run.
+    pub(crate) fn known_types(&self, options: &Options) -> Result<Vec<Vec<TensorType>>> {
+        let fixed = |port: &Port| Some((port.dtype?, port.fixed_shape()?));
+        let prepared = |shapes: &BTreeMap<String, Vec<usize>>| {
+            let own = |(name, shape): (&String, &Vec<usize>)| {
+                Ok((name.clone(), (self.0[self.position(name)?].dtype.unwrap_or(DType::F32), shape.clone())))
+            };
+            let others = self.0.iter().filter(|port| !shapes.contains_key(&port.name));
+            let others = others.filter_map(|port| Some(Ok((port.name.clone(), fixed(port)?))));
+            let all = shapes.iter().map(own).chain(others).collect::<Result<Vec<_>>>()?;
+            self.arrange_by(all, |(dtype, shape)| (*dtype, shape))
+        };
+        let sets = match self.0.iter().map(fixed).collect::<Option<Vec<_>>>() {
+            Some(only) if options.prepared.is_empty() => vec![only],
+            _ => options
+                .prepared
+                .iter()
+                .map(prepared)
+                .collect::<Result<_>>()
+                .map_err(|why| bad_input!("cannot prepare: {why}"))?,
+        };
+        let ty = |(dtype, shape): (DType, Vec<usize>)| TensorType::new(dtype.to_ir(), Shape::of(&shape));
+        Ok(sets.into_iter().map(|set| set.into_iter().map(ty).collect()).collect())
     }
 
     /// The tensors in the model's order.
@@ -74,37 +94,4 @@ fn takes(port: &Port, dtype: DType, shape: &[usize]) -> bool {
     let allows = |(extent, size): (&Extent, &usize)| !matches!(extent, Extent::Fixed(fixed) if fixed != size);
     let fits = |declared: &Vec<Extent>| declared.len() == shape.len() && declared.iter().zip(shape).all(allows);
     port.dtype == Some(dtype) && port.shape.as_ref().is_none_or(fits)
-}
-
-/// Imports a model for these very inputs. A failure gives their shapes, since they may be the cause.
-pub(crate) fn import_for(model: &Model, options: &Options, tensors: &[ketch_ir::Tensor]) -> Result<Imported> {
-    let inputs: Vec<_> = tensors.iter().map(|tensor| Input { ty: tensor.ty(), value: Some(tensor.clone()) }).collect();
-    import(model, options, &inputs).map_err(|error| blame_shapes(model, &inputs, error)).lift()
-}
-
-/// Imports a model before any run, unless its inputs can differ in some way that matters.
-pub(crate) fn import_fixed(model: &Model, options: &Options, signature: &Signature) -> Result<Option<Imported>> {
-    let Some(inputs) = signature.fixed_inputs() else { return Ok(None) };
-    match import(model, options, &inputs) {
-        Err(error) if error.kind == ketch_onnx::ErrorKind::NeedsInput => {
-            tracing::debug!("compiling waits for the first run: {error}");
-            Ok(None)
-        }
-        imported => imported.map(Some).map_err(|error| blame_shapes(model, &inputs, error)).lift(),
-    }
-}
-
-fn import(model: &Model, options: &Options, inputs: &[Input]) -> ketch_onnx::Result<Imported> {
-    ketch_onnx::import_with(&model.onnx, Scope::default(), inputs, &crate::custom::rules(&options.operators))
-}
-
-/// Adds to an error the shapes that the model itself does not fix.
-fn blame_shapes(model: &Model, inputs: &[Input], mut error: ketch_onnx::Error) -> ketch_onnx::Error {
-    let chosen =
-        model.inputs().iter().zip(inputs).filter(|(port, input)| port.fixed_shape() != Some(input.ty.shape.hints()));
-    let chosen: Vec<_> = chosen.map(|(port, input)| format!("input {:?} is {}", port.name, input.ty)).collect();
-    if error.kind == ketch_onnx::ErrorKind::Invalid && !chosen.is_empty() {
-        error.message += &format!(" (when {})", chosen.join(" and "));
-    }
-    error
 }

@@ -28,11 +28,13 @@ pub mod memory;
 mod model;
 mod options;
 mod program;
-mod recent;
+mod runner;
 mod saved;
+mod segments;
 mod session;
 mod target;
 mod tensor;
+mod variants;
 
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};

@@ -134,8 +134,8 @@ impl Model {
 
     /// Prepares the model to run.
     ///
-    /// If the model or [`Options::shape`] fixes every input's shape, all the work is done now. Otherwise each new set
-    /// of shapes is compiled at its first run.
+    /// If the model or [`Options::shape`] fixes every input's shape, all the work is done now. Otherwise the first run
+    /// compiles for its shapes, and the first with others compiles for all that differ on the same axes.
     pub fn compile(&self, options: &Options) -> Result<Engine> {
         Engine::new(self, options)
     }

@@ -100,6 +100,7 @@ pub struct Options {
     pub(crate) memory_limit: Option<usize>,
     pub(crate) spill: bool,
     pub(crate) shapes: BTreeMap<String, Vec<usize>>,
+    pub(crate) prepared: Vec<BTreeMap<String, Vec<usize>>>,
     pub(crate) dump: Option<PathBuf>,
     pub(crate) progress: Progress,
     /// From a saved engine.
@@ -181,6 +182,14 @@ impl Options {
     /// Fixes an input's shape, in place of what the model declares.
     pub fn shape(mut self, input: impl Into<String>, shape: &[usize]) -> Self {
         self.shapes.insert(input.into(), shape.to_vec());
+        self
+    }
+
+    /// Compiles ahead for one set of shapes, with a shape for each input that has a free dimension. Others still run.
+    ///
+    /// Given several sets, it also compiles the plan that takes any size on the axes on which they differ.
+    pub fn prepare<'a, N: Into<String>>(mut self, shapes: impl IntoIterator<Item = (N, &'a [usize])>) -> Self {
+        self.prepared.push(shapes.into_iter().map(|(name, shape)| (name.into(), shape.to_vec())).collect());
         self
     }
 

@@ -1,6 +1,4 @@
-//! Taking a graph through its stages on any target, and running the result.
-
-use std::sync::Arc;
+//! Taking a graph through its stages on any target.
 
 use ketch_gpu::runtime;
 use ketch_ir::{Graph, Tensor};
@@ -13,29 +11,25 @@ use crate::{ErrorKind, Result};
 
 /// A compiled graph: what all its runs share.
 pub(crate) enum Program {
-    Ref(Arc<Graph>),
+    Ref(Graph),
     Cpu(ketch_cpu::Program),
+    /// Optimised, with free dimensions. Lowering it for each size takes milliseconds.
+    CpuAnySize(Graph),
     Gpu(runtime::Program),
 }
 
-/// What one run at a time needs.
-pub(crate) enum Instance {
-    Ref(Arc<Graph>),
-    Cpu(ketch_cpu::Instance),
-    Gpu(Box<runtime::Instance>),
-}
-
 impl Backend {
-    pub(crate) fn compile(&self, imported: Graph, dump: &Dump) -> Result<Program> {
+    pub(crate) fn compile(&self, imported: Graph, dump: &Dump, may_tune: bool) -> Result<Program> {
         if !matches!(self, Self::Gpu(_)) {
             check_on_host(&imported)?;
         }
         let optimized = || dump.optimize(&imported);
         Ok(match self {
-            Self::Ref => dump.text("imported.txt", &imported).map(|()| Program::Ref(Arc::new(imported)))?,
+            Self::Ref => dump.text("imported.txt", &imported).map(|()| Program::Ref(imported))?,
+            Self::Cpu if !imported.scope().symbols().is_empty() => Program::CpuAnySize(optimized()?),
             Self::Cpu => Program::Cpu(ketch_cpu::Program::compile(&optimized()?).lift()?),
             Self::Gpu(gpu) => {
-                Program::Gpu(gpu.compile(&optimized()?, dump).map_err(|why| blame_kernel(&imported, why))?)
+                Program::Gpu(gpu.compile(&optimized()?, dump, may_tune).map_err(|why| blame_kernel(&imported, why))?)
             }
         })
     }
@@ -49,21 +43,12 @@ pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
 }
 
 impl Program {
-    pub(crate) fn instance(&self) -> Result<Instance> {
-        Ok(match self {
-            Self::Ref(graph) => Instance::Ref(graph.clone()),
-            Self::Cpu(program) => Instance::Cpu(program.instance().lift()?),
-            Self::Gpu(program) => Instance::Gpu(Box::new(program.instance().lift()?)),
-        })
-    }
-}
-
-impl Instance {
-    pub(crate) fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    /// Runs it at the sizes that it was built for, in memory of its own.
+    pub(crate) fn run_once(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         match self {
-            Self::Ref(graph) => ketch_cpu::reference::run(graph, inputs).lift(),
-            Self::Cpu(instance) => instance.run(inputs).lift(),
-            Self::Gpu(instance) => instance.run(inputs).lift(),
+            Self::Ref(graph) | Self::CpuAnySize(graph) => ketch_cpu::reference::run(graph, inputs).lift(),
+            Self::Cpu(program) => program.instance().and_then(|mut instance| instance.run(inputs)).lift(),
+            Self::Gpu(program) => program.instance().and_then(|mut instance| instance.run(inputs)).lift(),
         }
     }
 }

@@ -1,17 +1,18 @@
 //! Running a model.
 
-use std::sync::Arc;
 use std::{fmt, ops};
 
-use crate::engine::{VARIANTS, Variant};
-use crate::program::Instance;
-use crate::recent::Recent;
+use ketch_device::MemoryKind;
+use ketch_onnx::Site;
+
+use crate::runner::Runner;
+use crate::segments::Entry;
 use crate::{Engine, ErrorKind, Model, Result, Tensor};
 
 /// The memory and streams of one run at a time. To run from several threads at once, give each its own.
 pub struct Session {
+    pub(crate) runner: Runner,
     pub(crate) engine: Engine,
-    pub(crate) instances: Recent<(Arc<Variant>, Instance), VARIANTS>,
 }
 
 /// The outputs of a run, in the model's order. Index it by position or by name.
@@ -23,50 +24,46 @@ pub struct Outputs {
 
 impl Session {
     pub(crate) fn new(engine: Engine) -> Result<Self> {
-        let mut instances = Recent::default();
-        if let Some(variant) = &engine.0.only {
-            instances.insert((variant.clone(), variant.program.instance()?));
-        }
-        Ok(Self { engine, instances })
+        let mut runner = Runner::new(&engine.0.variants);
+        engine.0.prepared.iter().try_for_each(|variant| runner.prepare(variant))?;
+        Ok(Self { runner, engine })
     }
 
     /// Runs the model on a tensor for each of its inputs, given by name in any order.
     pub fn run<N: AsRef<str>>(&mut self, inputs: impl IntoIterator<Item = (N, Tensor)>) -> Result<Outputs> {
-        let inputs = self.engine.0.signature.arrange(inputs)?;
-        let tensors = self.instance(&inputs)?.run(&inputs)?.into_iter().map(Tensor).collect();
+        let tensors = self.run_arranged(&self.engine.0.signature.arrange(inputs)?)?.into_iter().map(Tensor).collect();
         Ok(Outputs { model: self.engine.model().clone(), tensors })
+    }
+
+    pub(crate) fn run_arranged(&mut self, inputs: &[ketch_ir::Tensor]) -> Result<Vec<ketch_ir::Tensor>> {
+        let (model, types) = (self.engine.model().clone(), inputs.iter().map(ketch_ir::Tensor::ty).collect());
+        let entry = Entry { model: &model, types, read: &|position| Ok(inputs[position].clone()) };
+        self.attempt(&entry, &|runner| match runner.variants.find(&Site::default(), &entry)? {
+            (variant, sizes) if variant.0.segment.is_whole() => runner.run(&variant.0, &sizes, inputs),
+            _ => runner.drive(inputs),
+        })
+    }
+
+    /// The bytes of device memory that it holds now, with the weights that it shares.
+    pub fn device_bytes(&self) -> usize {
+        self.runner.bytes_in(MemoryKind::Device)
     }
 
     /// The bytes of weights and working memory that [`Options::spill`](crate::Options::spill) has put on the host.
     pub fn spilled_bytes(&self) -> usize {
-        let spilled = |instance: &Instance| if let Instance::Gpu(gpu) = instance { gpu.spilled_bytes() } else { 0 };
-        self.instances.iter().map(|(_, instance)| spilled(instance)).sum()
+        self.runner.bytes_in(MemoryKind::Mapped)
     }
 
-    pub(crate) fn instance(&mut self, inputs: &[ketch_ir::Tensor]) -> Result<&mut Instance> {
-        if let Err(error) = self.prepare(inputs) {
-            if error.kind() != ErrorKind::OutOfMemory || !self.forget_other_shapes() {
-                return Err(error);
+    /// Does some work, and does it again if memory ran out that other shapes were holding.
+    pub(crate) fn attempt<T>(&mut self, entry: &Entry<'_>, work: &dyn Fn(&mut Runner) -> Result<T>) -> Result<T> {
+        match work(&mut self.runner) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.runner.free_memory()? => {
+                tracing::info!("freed what was compiled for other shapes: {error}");
+                work(&mut self.runner)
             }
-            tracing::info!("freed what was compiled for other shapes: {error}");
-            self.prepare(inputs)?;
+            outcome => outcome,
         }
-        Ok(&mut self.instances.entries()[0].1)
-    }
-
-    /// Puts the instance for these inputs first.
-    fn prepare(&mut self, inputs: &[ketch_ir::Tensor]) -> Result<()> {
-        let make = || {
-            let variant = self.engine.0.variant(inputs)?;
-            variant.program.instance().map(|instance| (variant, instance))
-        };
-        self.instances.get_or_make(|(variant, _)| variant.serves(inputs), make).map(drop)
-    }
-
-    /// Says whether that freed anything.
-    fn forget_other_shapes(&mut self) -> bool {
-        let instances = self.instances.entries().drain(..).count();
-        self.engine.0.forget_idle_variants() || instances > 0
+        .map_err(|error| entry.blame(error))
     }
 }
 

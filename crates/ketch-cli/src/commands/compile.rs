@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
+use ketch::Options;
 use serde_json::json;
 
 use crate::arguments::Compiling;
@@ -20,13 +21,24 @@ pub struct Compile {
     /// Set or override an input's shape, such as images=1x3x320x320
     #[arg(long, value_name = "NAME=SHAPE", value_parser = named_shape)]
     shape: Vec<(String, Vec<usize>)>,
+    /// Also compile for one set of shapes, such as ids=1x64,mask=1x64; may be repeated, and other shapes still run
+    #[arg(long, value_name = "NAME=SHAPE,...", value_parser = shape_set)]
+    prepare: Vec<ShapeSet>,
     #[command(flatten)]
     compiling: Compiling,
+}
+
+type ShapeSet = Vec<(String, Vec<usize>)>;
+
+fn shape_set(text: &str) -> Result<ShapeSet, &'static str> {
+    text.split(',').map(named_shape).collect()
 }
 
 impl Compile {
     pub fn execute(self) -> Result<Report> {
         let options = self.shape.iter().fold(self.compiling.options(), |all, (name, shape)| all.shape(name, shape));
+        let prepare = |all: Options, set: &ShapeSet| all.prepare(set.iter().map(|(name, shape)| (name, &shape[..])));
+        let options = self.prepare.iter().fold(options, prepare);
         let saved = ketch::save_engine(&self.model, &options, &self.output)?;
         let kernels = match &saved.compiled_for {
             Some(target) => {

@@ -1,7 +1,8 @@
 //! Checks a caller's device buffers against a plan's inputs and outputs.
 
 use super::overlap::overlap;
-use super::{Error, Layout, Program, Result};
+use super::replay::Replay;
+use super::{Error, Layout, Result};
 use crate::plan::{BUFFER_ALIGNMENT, BufferKind, Port, Region, Step};
 
 /// Device memory that the caller owns.
@@ -25,16 +26,18 @@ pub enum Place {
 }
 
 /// `slices` has the inputs' and then the outputs'.
-pub(super) fn check(program: &Program, slices: &[DeviceSlice]) -> Result<()> {
+pub(super) fn check(replay: &Replay, slices: &[Option<DeviceSlice>]) -> Result<()> {
+    let (program, sizes) = (&replay.program, &replay.bytes);
     let (layout, plan) = (program.layout(), program.plan());
     let mut bound = Vec::new();
-    for (port, &DeviceSlice { address, bytes }) in plan.inputs.iter().chain(&plan.outputs).zip(slices) {
+    for (port, &slice) in plan.inputs.iter().chain(&plan.outputs).zip(slices) {
+        let Some(DeviceSlice { address, bytes }) = slice else { continue };
         let wrong = |what: String| Err(Error::Mismatch(format!("the buffer for {:?} {what}", port.name)));
-        let needed = plan.buffers[port.buffer.0].bytes;
-        if needed == 0 {
+        let needed = sizes[port.buffer.0];
+        if needed == 0 || !program.touches(port) {
             continue;
         } else if bytes < needed {
-            return wrong(format!("has {bytes} bytes, but {} needs {needed}", port.ty));
+            return wrong(format!("has {bytes} bytes, but {} needs {needed}", replay.sizes.fix(&port.ty)));
         } else if !address.is_multiple_of(BUFFER_ALIGNMENT) {
             return wrong(format!("is at {address:#x}, which is not a multiple of {BUFFER_ALIGNMENT}"));
         } else if !program.device().reaches(address, needed)? {
@@ -49,7 +52,7 @@ pub(super) fn check(program: &Program, slices: &[DeviceSlice]) -> Result<()> {
             other.start < range.end && range.start < other.end && !is_in_place
         });
         for (earlier, other) in sharing.filter(|_| is_output(later)) {
-            if is_output(earlier) || !is_read_first(layout, (earlier, other.start), (later, range.start)) {
+            if is_output(earlier) || !is_read_first(layout, sizes, (earlier, other.start), (later, range.start)) {
                 let names = format!("{:?} and {:?}", earlier.name, later.name);
                 return Err(Error::Mismatch(format!(
                     "the buffers for {names} overlap, and the plan needs both at once"
@@ -61,13 +64,14 @@ pub(super) fn check(program: &Program, slices: &[DeviceSlice]) -> Result<()> {
 }
 
 /// Whether each byte that an input and an output share, at these addresses, is read before it is written.
-fn is_read_first(layout: &Layout, input: (&Port, usize), output: (&Port, usize)) -> bool {
+fn is_read_first(layout: &Layout, sizes: &[usize], input: (&Port, usize), output: (&Port, usize)) -> bool {
     let steps = layout.schedule.clocks();
     let uses = |(port, address): (&Port, usize), regions: fn(&Step) -> &[Region]| {
         let mut uses = Vec::new();
         for timed in &steps {
             let own = regions(&layout.plan.steps[timed.step]).iter().filter(|region| region.buffer == port.buffer);
-            uses.extend(own.map(|region| (timed, Region { offset: address.saturating_add(region.offset), ..*region })));
+            let own = own.map(|region| region.resized(&layout.plan, sizes));
+            uses.extend(own.map(|region| (timed, Region { offset: address.saturating_add(region.offset), ..region })));
         }
         uses
     };

@@ -1,90 +1,77 @@
-//! The memory and the graph of one run at a time.
+//! The memory and the graphs of one run at a time.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use ketch_device::{Event, Memory, MemoryKind, Stream};
-use ketch_ir::Tensor;
+use ketch_ir::{Sizes, Tensor, TensorType};
 
-use super::program::Allocation;
-use super::recording::Recording;
-use super::staging::Staging;
+use super::budget::Allocation;
+use super::launch::Bindings;
+use super::replay::{Replay, Starts, Target};
+use super::staging::{Staging, reserve_on_host};
 use super::{DeviceSlice, Error, Place, Program, Result, binding};
-use crate::plan::{BufferKind, Plan, Port};
+use crate::plan::Port;
 
-/// Runs a [`Program`], one run at a time. A steady run allocates nothing on the device.
+/// Runs programs that were made with the same options, one run at a time, all in one arena.
+///
+/// Its memory grows to fit the largest, and a steady run allocates nothing on the device.
 pub struct Instance {
-    recording: Recording,
-    target: Target,
+    pub(super) current: Replay,
+    /// The other programs that it has run, the latest last.
+    parked: Vec<Replay>,
     pub(super) stream: Stream,
-    /// By buffer, with its own inputs and outputs.
-    pub(super) addresses: Vec<usize>,
-    /// By input: whether any step reads it.
-    used: Vec<bool>,
-    arena: Allocation,
-    ports: Allocation,
+    arena: Option<Allocation>,
+    /// For host steps.
+    host: Option<Memory>,
     staging: Staging,
-    /// On the host, so that checking it costs nothing.
-    status: Memory,
     /// Whether the device may still be reading `staging`.
     uploading: bool,
     /// The end of the last run on a caller's stream, and whether nothing has waited for that since.
     lent: Event,
     is_lent: bool,
-    pub(super) program: Program,
-}
-
-/// The inputs and outputs that the graph points at.
-#[derive(PartialEq)]
-enum Target {
-    Own,
-    /// The inputs', then the outputs'.
-    Callers(Vec<DeviceSlice>),
-    Unknown,
 }
 
 impl Instance {
-    pub(super) fn new(program: Program) -> Result<Self> {
-        let shared = &*program.0;
-        let (device, plan, placement) = (&shared.device, &shared.layout.plan, &shared.layout.placement);
-        let arena = shared.budget.allocate(device, "the arena", placement.arena_bytes)?;
-        let ports = shared.budget.allocate(device, "inputs and outputs", placement.port_bytes)?;
-        let staging = Staging::new(&program, ports.memory.address())?;
-        let status = device.allocate(MemoryKind::Mapped, size_of::<u32>())?;
-        let start = |kind: &BufferKind| match kind {
-            BufferKind::Input | BufferKind::Output => ports.memory.address(),
-            BufferKind::Constant(_) => shared.constants.memory.address(),
-            BufferKind::Scratch => arena.memory.address(),
-            BufferKind::Host => staging.host_buffers(),
-            BufferKind::Status => status.address(),
-        };
-        let addresses: Vec<_> =
-            plan.buffers.iter().zip(&placement.offsets).map(|(buffer, offset)| start(&buffer.kind) + offset).collect();
-        let stream = device.stream()?;
-        let instance = Self {
-            recording: Recording::capture(&program, &addresses)?,
-            target: Target::Own,
-            stream,
-            addresses,
-            used: used_inputs(plan),
-            arena,
-            ports,
-            staging,
-            status,
+    /// Allocates memory only as runs need it.
+    pub fn new(program: &Program) -> Result<Self> {
+        let (device, waiting) = (program.device(), program.0.waiting);
+        Ok(Self {
+            current: Replay::new(program)?,
+            parked: Vec::new(),
+            stream: device.stream()?,
+            arena: None,
+            host: None,
+            staging: Staging::new(device, waiting),
             uploading: false,
-            lent: device.awaited_event(shared.waiting)?,
+            lent: device.awaited_event(waiting)?,
             is_lent: false,
-            program,
-        };
-        instance.status().store(0, Ordering::Relaxed);
-        Ok(instance)
+        })
     }
 
     /// What it runs.
     pub fn program(&self) -> &Program {
-        &self.program
+        &self.current.program
     }
 
-    /// The device memory that it and its program's constants take.
+    /// Makes later calls run this program, at sizes that meet its graph's guards.
+    pub fn switch_to(&mut self, program: &Program, sizes: &Sizes) -> Result<()> {
+        let is_wanted = |replay: &Replay| Arc::ptr_eq(&replay.program.0, &program.0);
+        if !is_wanted(&self.current) {
+            let parked = self.parked.iter().position(is_wanted).map(|position| self.parked.remove(position));
+            let is_new = parked.is_none();
+            let replay = parked.map_or_else(|| Replay::new(program), Ok)?;
+            self.parked.push(std::mem::replace(&mut self.current, replay));
+            let is_retired = |replay: &Replay| replay.program.0.is_retired.load(Ordering::Relaxed);
+            if is_new && self.parked.iter().any(is_retired) {
+                self.wait()?;
+                self.parked.retain(|replay| !is_retired(replay));
+            }
+        }
+        if self.current.sizes == *sizes { Ok(()) } else { self.current.resize(sizes) }
+    }
+
+    /// The device memory that it and its programs' constants take.
     pub fn device_bytes(&self) -> usize {
         self.bytes_in(MemoryKind::Device)
     }
@@ -94,8 +81,51 @@ impl Instance {
         self.bytes_in(MemoryKind::Mapped)
     }
 
+    fn replays(&self) -> impl Iterator<Item = &Replay> {
+        self.parked.iter().chain([&self.current])
+    }
+
     fn bytes_in(&self, kind: MemoryKind) -> usize {
-        [&self.arena, &self.ports, &self.program.0.constants].iter().map(|memory| memory.bytes_in(kind)).sum()
+        let constants = self.replays().flat_map(|replay| &replay.program.0.constants.allocations).map(|held| &**held);
+        let mut allocations: Vec<_> = constants.chain(&self.arena).collect();
+        allocations.sort_by_key(|allocation| allocation.address());
+        allocations.dedup_by_key(|allocation| allocation.address());
+        allocations.iter().map(|allocation| allocation.bytes_in(kind)).sum::<usize>() + self.staging.bytes_in(kind)
+    }
+
+    /// Grows the memory to fit the program. Without `ports`, its own inputs and outputs may be anywhere.
+    fn reserve(&mut self, ports: bool) -> Result<Starts> {
+        let placement = &self.current.placement;
+        let (arena, port_bytes, host) = (placement.arena_bytes, placement.port_bytes, placement.host_bytes);
+        let fits = |memory: Option<&Memory>, bytes| memory.is_some_and(|memory| memory.bytes() >= bytes);
+        let has_room = fits(self.arena.as_ref().map(|arena| &arena.memory), arena)
+            && (host == 0 || fits(self.host.as_ref(), host))
+            && (!ports || self.staging.start(port_bytes).is_some());
+        if !has_room {
+            self.wait()?;
+            self.parked.iter_mut().chain([&mut self.current]).for_each(|replay| replay.target = Target::Unknown);
+        }
+        let (device, budget) = (self.current.program.device(), &self.current.program.0.budget);
+        Ok(Starts {
+            arena: budget.reserve(device, "the arena", &mut self.arena, arena)?,
+            ports: if ports { self.staging.reserve(budget, port_bytes)? } else { 0 },
+            host: if host > 0 { reserve_on_host(device, MemoryKind::Pinned, &mut self.host, host)? } else { 0 },
+        })
+    }
+
+    /// With its own inputs and outputs.
+    pub(super) fn bindings(&mut self) -> Result<Bindings> {
+        self.reserve(true).map(|starts| self.current.bindings(&starts))
+    }
+
+    /// Does all that a run from and to the host would otherwise do first.
+    pub fn prepare(&mut self) -> Result<()> {
+        if self.current.target != Target::Own {
+            let bindings = self.bindings()?;
+            self.staging.sides()?;
+            self.current.point_at(Target::Own, bindings)?;
+        }
+        Ok(())
     }
 
     /// Runs from host tensors to host tensors, in the plan's order, and waits once.
@@ -107,13 +137,17 @@ impl Instance {
 
     /// Starts copying inputs to the device, where they stay for any number of launches.
     pub fn upload(&mut self, inputs: &[Tensor]) -> Result<()> {
-        check_inputs(&self.program.plan().inputs, inputs)?;
+        check_inputs(&self.program().plan().inputs, &self.current.sizes, inputs)?;
         if self.uploading || self.is_lent {
             self.wait()?;
         }
+        self.prepare()?;
+        let (replay, program) = (&self.current, self.program());
+        let used = program.plan().inputs.iter().zip(inputs).filter(|(port, _)| program.touches(port));
+        let used: Vec<_> = used.map(|(port, tensor)| (replay.slot(port), tensor)).collect();
         self.uploading = true;
         // SAFETY: the tensors fit their ports, and nothing is staged again before a wait.
-        unsafe { self.staging.upload(&self.stream, inputs, &self.used) }
+        unsafe { self.staging.upload(&self.stream, &used) }
     }
 
     /// Runs on the inputs last uploaded and waits, leaving the outputs on the device.
@@ -124,11 +158,18 @@ impl Instance {
 
     fn enqueue(&mut self) -> Result<()> {
         self.reclaim()?;
-        if self.target != Target::Own {
-            self.retarget(Target::Own, self.addresses.clone())?;
-        }
+        self.prepare()?;
         // SAFETY: the graph touches only this instance's memory and its program's, and dropping waits for it.
-        unsafe { self.recording.replay(&self.program, &self.stream, &|| self.take_fault()) }
+        unsafe { self.replay(&self.stream) }
+    }
+
+    /// # Safety
+    /// All that the graph points at stays allocated until the run has ended, and nothing races with it.
+    unsafe fn replay(&self, stream: &Stream) -> Result<()> {
+        let recording =
+            self.current.recording.as_ref().ok_or_else(|| Error::Plan("nothing was captured".to_owned()))?;
+        // SAFETY: the caller's promise.
+        unsafe { recording.replay(self.program(), stream, &|| self.take_fault()) }
     }
 
     /// Enqueues a run on the caller's stream and buffers, with no copy, and no waiting but for host steps.
@@ -145,8 +186,8 @@ impl Instance {
         inputs: &[DeviceSlice],
         outputs: &[DeviceSlice],
     ) -> Result<()> {
-        check_count("inputs", &self.program.plan().inputs, inputs.len())?;
-        check_count("outputs", &self.program.plan().outputs, outputs.len())?;
+        check_count("inputs", &self.program().plan().inputs, inputs.len())?;
+        check_count("outputs", &self.program().plan().outputs, outputs.len())?;
         let places: Vec<_> = inputs.iter().chain(outputs).copied().map(Place::InPlace).collect();
         // SAFETY: the caller's promise.
         unsafe { self.enqueue_at(stream, &places) }
@@ -158,22 +199,21 @@ impl Instance {
     /// As [`Self::enqueue_on`]. Memory that is copied holds its whole tensor.
     pub unsafe fn enqueue_at(&mut self, stream: &Stream, places: &[Place]) -> Result<()> {
         self.take_fault()?;
-        let program = self.program.clone();
-        let plan = program.plan();
-        let ports = || plan.inputs.iter().chain(&plan.outputs);
+        let program = self.program().clone();
+        let ports = || program.plan().inputs.iter().chain(&program.plan().outputs);
         if places.len() != ports().count() {
             return Err(Error::Mismatch(format!("{} inputs and outputs need a place each", ports().count())));
         }
-        let slice = |(port, place): (&Port, &Place)| match *place {
-            Place::InPlace(slice) => slice,
-            _ => DeviceSlice { address: self.addresses[port.buffer.0], bytes: plan.buffers[port.buffer.0].bytes },
-        };
-        let slices: Vec<_> = ports().zip(places).map(slice).collect();
-        if !matches!(&self.target, Target::Callers(current) if *current == slices) {
-            binding::check(&program, &slices)?;
-            let mut addresses = self.addresses.clone();
-            ports().zip(&slices).for_each(|(port, slice)| addresses[port.buffer.0] = slice.address);
-            self.retarget(Target::Callers(slices), addresses)?;
+        let slice = |place: &Place| if let Place::InPlace(slice) = *place { Some(slice) } else { None };
+        let slices: Vec<_> = places.iter().map(slice).collect();
+        let starts = self.reserve(slices.contains(&None))?;
+        if !matches!(&self.current.target, Target::Callers(current) if *current == slices) {
+            binding::check(&self.current, &slices)?;
+            let mut bindings = self.current.bindings(&starts);
+            for (port, slice) in ports().zip(&slices).filter_map(|(port, slice)| Some((port, (*slice)?))) {
+                bindings.addresses[port.buffer.0] = slice.address;
+            }
+            self.current.point_at(Target::Callers(slices), bindings)?;
         }
         if self.uploading {
             self.wait()?;
@@ -181,38 +221,31 @@ impl Instance {
             stream.wait(&self.lent)?;
         }
         // SAFETY: the buffers fit the plan and the caller keeps them alive. Dropping waits before it frees the rest.
-        let enqueued = unsafe { self.replay_between_copies(stream, places) };
+        let enqueued = unsafe { self.replay_between_copies(stream, places, starts.ports) };
         self.is_lent = true;
         stream.record(&self.lent)?;
         enqueued
     }
 
     /// # Safety
-    /// As [`Self::enqueue_at`], with the graph pointing at these places.
-    unsafe fn replay_between_copies(&self, stream: &Stream, places: &[Place]) -> Result<()> {
-        let plan = self.program.plan();
+    /// As [`Self::enqueue_at`], with the graph pointing at these places and its own starting at `own`.
+    unsafe fn replay_between_copies(&self, stream: &Stream, places: &[Place], own: usize) -> Result<()> {
+        let plan = self.program().plan();
         let (inputs, outputs) = places.split_at(plan.inputs.len());
-        for ((port, place), used) in plan.inputs.iter().zip(inputs).zip(&self.used) {
-            if let (Place::Copied(address), true) = (*place, used) {
+        for (port, place) in plan.inputs.iter().zip(inputs).filter(|(port, _)| self.program().touches(port)) {
+            if let (Place::Copied(address), slot) = (*place, self.current.slot(port)) {
                 // SAFETY: the caller's promise.
-                unsafe { stream.copy(self.addresses[port.buffer.0], address, port.ty.bytes()) }?;
+                unsafe { stream.copy(own + slot.offset, address, slot.bytes) }?;
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { self.recording.replay(&self.program, stream, &|| self.take_fault()) }?;
+        unsafe { self.replay(stream) }?;
         for (port, place) in plan.outputs.iter().zip(outputs) {
-            if let Place::Copied(address) = *place {
+            if let (Place::Copied(address), slot) = (*place, self.current.slot(port)) {
                 // SAFETY: the caller's promise.
-                unsafe { stream.copy(address, self.addresses[port.buffer.0], port.ty.bytes()) }?;
+                unsafe { stream.copy(address, own + slot.offset, slot.bytes) }?;
             }
         }
-        Ok(())
-    }
-
-    fn retarget(&mut self, target: Target, addresses: Vec<usize>) -> Result<()> {
-        self.target = Target::Unknown;
-        self.recording.point_at(&self.program, addresses)?;
-        self.target = target;
         Ok(())
     }
 
@@ -221,11 +254,19 @@ impl Instance {
         if self.is_lent { self.wait() } else { Ok(()) }
     }
 
+    /// The types of the outputs, at the present sizes.
+    pub fn output_types(&self) -> impl Iterator<Item = TensorType> {
+        self.program().plan().outputs.iter().map(|port| self.current.sizes.fix(&port.ty))
+    }
+
     /// Copies the outputs of the last launch to the host.
     pub fn download(&mut self) -> Result<Vec<Tensor>> {
         self.reclaim()?;
+        self.reserve(true)?;
+        let slots = self.program().plan().outputs.iter().map(|port| self.current.slot(port));
+        let ports: Vec<_> = slots.zip(self.output_types()).collect();
         // SAFETY: this stream has all the work on the ports, and is waited for even after a failure.
-        let outputs = unsafe { self.staging.download(&self.stream) };
+        let outputs = unsafe { self.staging.download(&self.stream, &ports) };
         if outputs.is_err() {
             self.wait()?;
         }
@@ -237,26 +278,15 @@ impl Instance {
     pub fn wait(&mut self) -> Result<()> {
         // The instance's own stream is idle when a run on a caller's begins.
         let waited =
-            if self.is_lent { self.lent.synchronize() } else { self.stream.synchronize(self.program.0.waiting) };
+            if self.is_lent { self.lent.synchronize() } else { self.stream.synchronize(self.program().0.waiting) };
         (self.uploading, self.is_lent) = (false, false);
         let fault = self.take_fault();
         waited.map_err(Error::from).and(fault)
     }
 
+    /// The fault of the program that ran first, since any later one may be only its consequence.
     fn take_fault(&self) -> Result<()> {
-        // A run may be in flight, so the word is cleared only once it is known to hold a fault.
-        let status = self.status().load(Ordering::Relaxed) as usize;
-        let Some(fault) = status.checked_sub(1) else { return Ok(()) };
-        self.status().store(0, Ordering::Relaxed);
-        Err(match self.program.plan().faults.get(fault) {
-            Some(message) => Error::Fault(message.clone()),
-            None => Error::Plan(format!("a kernel reported fault {fault}, which the plan does not have")),
-        })
-    }
-
-    pub(super) fn status(&self) -> &AtomicU32 {
-        // SAFETY: the word is aligned host memory that lives as long as `self`.
-        unsafe { AtomicU32::from_ptr(self.status.address() as *mut u32) }
+        self.replays().map(Replay::take_fault).fold(Ok(()), Result::and)
     }
 }
 
@@ -267,12 +297,6 @@ impl Drop for Instance {
     }
 }
 
-fn used_inputs(plan: &Plan) -> Vec<bool> {
-    let mut read = vec![false; plan.buffers.len()];
-    plan.steps.iter().flat_map(|step| &step.reads).for_each(|region| read[region.buffer.0] = true);
-    plan.inputs.iter().map(|port| read[port.buffer.0]).collect()
-}
-
 fn check_count(kind: &str, ports: &[Port], given: usize) -> Result<()> {
     if given == ports.len() {
         return Ok(());
@@ -280,9 +304,10 @@ fn check_count(kind: &str, ports: &[Port], given: usize) -> Result<()> {
     Err(Error::Mismatch(format!("the number of {kind} must be {}, not {given}", ports.len())))
 }
 
-fn check_inputs(ports: &[Port], inputs: &[Tensor]) -> Result<()> {
+fn check_inputs(ports: &[Port], sizes: &Sizes, inputs: &[Tensor]) -> Result<()> {
     check_count("inputs", ports, inputs.len())?;
     for (Port { name, ty, .. }, tensor) in ports.iter().zip(inputs) {
+        let ty = sizes.fix(ty);
         if tensor.dtype() != ty.dtype || tensor.shape() != ty.shape.hints() {
             return Err(Error::Mismatch(format!("input {name:?} must be {ty}, not {}", tensor.ty())));
         }

@@ -1,10 +1,21 @@
 //! Turns a step into work for a stream, once its buffers have addresses.
 
 use ketch_device::{Access, Call, Function, Launch, Span, Stream};
+use ketch_ir::Sizes;
 
 use super::program::Loaded;
 use super::{Error, Result};
 use crate::plan::{self, Argument, BufferKind, Plan, Region, Step, Work};
+
+/// All that a plan leaves open, as it is in one run.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Bindings {
+    /// By buffer.
+    pub addresses: Vec<usize>,
+    /// By buffer.
+    pub bytes: Vec<usize>,
+    pub sizes: Sizes,
+}
 
 /// A step of the device's, with real addresses.
 pub(super) enum Bound<'a> {
@@ -21,18 +32,17 @@ pub(super) struct BoundKernel<'a> {
 }
 
 impl<'a> Bound<'a> {
-    /// The step is valid, and `addresses` has one entry for each of the plan's buffers.
-    pub fn new(plan: &Plan, step: &'a Step, loaded: &'a Loaded, addresses: &[usize]) -> Result<Self> {
+    /// The step is valid.
+    pub fn new(plan: &Plan, step: &'a Step, loaded: &'a Loaded, bindings: &Bindings) -> Result<Self> {
+        let (addresses, written) = (&bindings.addresses, || step.writes[0].resized(plan, &bindings.bytes).run_bytes);
         let start = |region: &Region| addresses[region.buffer.0].wrapping_add(region.offset);
         Ok(match (&step.work, loaded) {
             (Work::Kernel(launch), Loaded::Kernel(function)) => {
-                Self::Kernel(BoundKernel::new(plan, step, launch, function, addresses))
+                Self::Kernel(BoundKernel::new(plan, step, launch, function, bindings))
             }
             (Work::Library(call), _) => Self::Library(call.bound(addresses)?),
-            (&Work::Fill(byte), _) => Self::Fill { to: start(&step.writes[0]), byte, bytes: step.writes[0].run_bytes },
-            (Work::Copy, _) => {
-                Self::Copy { to: start(&step.writes[0]), from: start(&step.reads[0]), bytes: step.writes[0].run_bytes }
-            }
+            (&Work::Fill(byte), _) => Self::Fill { to: start(&step.writes[0]), byte, bytes: written() },
+            (Work::Copy, _) => Self::Copy { to: start(&step.writes[0]), from: start(&step.reads[0]), bytes: written() },
             _ => return Err(Error::Plan(format!("step {:?} cannot be put on a stream", step.name))),
         })
     }
@@ -60,13 +70,11 @@ impl<'a> Bound<'a> {
 }
 
 impl<'a> BoundKernel<'a> {
-    fn new(plan: &Plan, step: &Step, launch: &plan::Launch, function: &'a Function, addresses: &[usize]) -> Self {
-        let span = |access, &Region { buffer, offset, run_bytes, stride, runs }: &Region| Span {
-            access,
-            address: addresses[buffer.0].wrapping_add(offset),
-            run_bytes,
-            stride,
-            runs,
+    fn new(plan: &Plan, step: &Step, launch: &plan::Launch, function: &'a Function, bindings: &Bindings) -> Self {
+        let Bindings { addresses, bytes, sizes } = bindings;
+        let span = |access, region: &Region| {
+            let Region { buffer, offset, run_bytes, stride, runs } = region.resized(plan, bytes);
+            Span { access, address: addresses[buffer.0].wrapping_add(offset), run_bytes, stride, runs }
         };
         let mut footprint = Vec::new();
         for region in &step.reads {
@@ -77,7 +85,7 @@ impl<'a> BoundKernel<'a> {
         let mut arguments = Vec::new();
         for argument in &launch.arguments {
             arguments.push(match *argument {
-                Argument::Size(ref size) => size.hint() as u64,
+                Argument::Size(ref size) => sizes.of(size) as u64,
                 Argument::Pointer { buffer, offset } => {
                     // These cannot race, so a step need not list them.
                     let (address, buffer) = (addresses[buffer.0], &plan.buffers[buffer.0]);
@@ -96,7 +104,7 @@ impl<'a> BoundKernel<'a> {
         }
         let launch = Launch {
             function,
-            grid: launch.grid.each_ref().map(|size| size.hint().max(0) as usize),
+            grid: launch.grid.each_ref().map(|size| sizes.of(size).max(0) as usize),
             threads: launch.threads,
             cluster: launch.cluster,
             shared_bytes: launch.shared_bytes,

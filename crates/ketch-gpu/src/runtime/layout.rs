@@ -21,8 +21,21 @@ impl Layout {
         let schedule = Schedule::new(&plan, streams);
         early::restrict(&mut plan, &schedule);
         let placement = Placement::new(&plan, &schedule);
-        let layout = Self { plan, schedule, placement };
-        race::check(&layout).map_err(|hazard| Error::Plan(hazard.describe(&layout.plan)))?;
-        Ok(layout)
+        Self { plan, schedule, placement }.checked()
+    }
+
+    /// The same schedule, with the buffers placed and checked for other sizes.
+    pub(super) fn resized(&self, bytes: &[usize]) -> Result<Self> {
+        let mut plan = self.plan.clone();
+        let regions = plan.steps.iter_mut().flat_map(|step| step.reads.iter_mut().chain(&mut step.writes));
+        regions.for_each(|region| *region = region.resized(&self.plan, bytes));
+        plan.buffers.iter_mut().zip(bytes).for_each(|(buffer, &bytes)| buffer.bytes = bytes);
+        let placement = Placement::new(&plan, &self.schedule);
+        Self { plan, schedule: self.schedule.clone(), placement }.checked()
+    }
+
+    fn checked(self) -> Result<Self> {
+        race::check(&self).map_err(|hazard| Error::Plan(hazard.describe(&self.plan)))?;
+        Ok(self)
     }
 }

@@ -5,8 +5,10 @@
 
 mod binding;
 mod branches;
+mod budget;
 mod call;
 mod code;
+mod constants;
 mod dump;
 mod early;
 mod error;
@@ -16,13 +18,16 @@ mod launch;
 mod layout;
 mod overlap;
 mod place;
+mod pool;
 mod program;
 mod race;
 mod recording;
+mod replay;
 mod sample;
 mod schedule;
 mod select;
 mod staging;
+mod stepping;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -31,13 +36,16 @@ mod tune;
 mod validate;
 
 pub use binding::{DeviceSlice, Place};
+pub use budget::Budget;
 pub use code::{Code, Compiler, Progress};
+pub use constants::Constants;
 pub use dump::dump;
 pub use error::{Error, Result};
 pub use instance::Instance;
 pub use layout::Layout;
 pub use place::Placement;
-pub use program::{Budget, Options, Program};
+pub use pool::{Block, Pool};
+pub use program::{Options, Program};
 pub use schedule::{Action, Schedule};
 pub use select::select;
 pub use tune::{Tunings, tune, tune_or_recall};

@@ -41,7 +41,7 @@ struct Arena {
     bytes: usize,
 }
 
-fn padded(bytes: usize) -> usize {
+pub(super) fn padded(bytes: usize) -> usize {
     bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
 }
 

@@ -1,13 +1,14 @@
 //! A plan made ready on a device: what all its runs share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use ketch_device::{Cache, Device, Function, Memory, MemoryKind, Waiting};
+use ketch_device::{Cache, Device, Function, Waiting};
 
 use super::code::distinct_kernels;
-use super::{Code, Compiler, Error, Instance, Layout, Progress, Result, select};
-use crate::plan::{BufferKind, Plan, Step};
+use super::constants::Uploaded;
+use super::{Budget, Code, Compiler, Constants, Instance, Layout, Progress, Result, select};
+use crate::plan::{Plan, Port, Step};
 
 /// How to prepare and run a plan.
 #[derive(Clone, Debug)]
@@ -22,12 +23,14 @@ pub struct Options {
     pub code: Code,
     /// The device memory that the program and its instances may hold, together with any others that share this.
     pub budget: Arc<Budget>,
+    /// The constants that other programs have put on the same device.
+    pub constants: Arc<Constants>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let (waiting, cache, code) = Default::default();
-        Self { streams: 4, waiting, cache, code, budget: Budget::new(None, false) }
+        let (waiting, cache, code, constants) = Default::default();
+        Self { streams: 4, waiting, cache, code, constants, budget: Budget::new(None, false) }
     }
 }
 
@@ -43,8 +46,11 @@ pub(super) struct Shared {
     pub code: Code,
     /// By step.
     pub functions: Vec<Loaded>,
-    pub constants: Allocation,
+    pub constants: Uploaded,
     pub budget: Arc<Budget>,
+    /// By buffer: whether any step reads or writes it.
+    touched: Vec<bool>,
+    pub is_retired: AtomicBool,
 }
 
 /// What a step needs on the device, besides memory.
@@ -63,27 +69,42 @@ impl Program {
 
     pub(super) fn with_layout(
         device: &Device,
-        layout: Layout,
+        mut layout: Layout,
         options: &Options,
         progress: Progress<'_>,
     ) -> Result<Self> {
         let facts = device.facts();
         let compiler = Compiler { toolchain: facts.toolchain, arch: facts.arch, cache: options.cache.clone() };
-        let budget = options.budget.clone();
-        let constants = budget.allocate(device, "constants", layout.placement.constant_bytes)?;
-        let steps: Vec<_> = layout.plan.steps.iter().collect();
-        let (uploaded, loaded) = rayon::join(
-            || upload_constants(device, &layout, &constants.memory),
+        let (budget, Plan { steps, buffers, .. }) = (options.budget.clone(), &mut layout.plan);
+        let mut touched = vec![false; buffers.len()];
+        let regions = steps.iter().flat_map(|step| step.reads.iter().chain(&step.writes));
+        regions.for_each(|region| touched[region.buffer.0] = true);
+        let steps: Vec<_> = steps.iter().collect();
+        let (constants, loaded) = rayon::join(
+            || options.constants.upload(device, &budget, buffers),
             || load(device, &compiler, &steps, &options.code, progress),
         );
-        let (code, functions) = uploaded.and(loaded)?;
-        let (device, waiting) = (device.clone(), options.waiting);
-        Ok(Self(Arc::new(Shared { device, layout, compiler, waiting, code, functions, constants, budget })))
+        let (constants, (code, functions)) = (constants?, loaded?);
+        let (device, waiting, is_retired) = (device.clone(), options.waiting, AtomicBool::new(false));
+        let shared =
+            Shared { device, layout, compiler, waiting, code, functions, constants, budget, touched, is_retired };
+        Ok(Self(Arc::new(shared)))
     }
 
     /// Allocates the memory of one run at a time, and captures its graph.
     pub fn instance(&self) -> Result<Instance> {
-        Instance::new(self.clone())
+        let mut instance = Instance::new(self)?;
+        instance.prepare().map(|()| instance)
+    }
+
+    /// Tells the instances that have run it that they will hardly do so again, and need not keep it.
+    pub fn retire(&self) {
+        self.0.is_retired.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether any step uses an input or an output.
+    pub fn touches(&self, port: &Port) -> bool {
+        self.0.touched[port.buffer.0]
     }
 
     /// Where it runs.
@@ -138,75 +159,4 @@ pub(super) fn load(
     }
     let loaded = |kernel: Option<usize>| kernel.map_or(Loaded::Nothing, |at| Loaded::Kernel(functions[at].clone()));
     Ok((code.into_iter().collect(), by_step.into_iter().map(loaded).collect()))
-}
-
-fn upload_constants(device: &Device, layout: &Layout, memory: &Memory) -> Result<()> {
-    let stream = device.stream()?;
-    let enqueued = layout.plan.buffers.iter().zip(&layout.placement.offsets).try_for_each(|(buffer, offset)| {
-        let BufferKind::Constant(tensor) = &buffer.kind else { return Ok(()) };
-        // SAFETY: a valid plan's constants fit their buffers, and both sides outlive the wait below.
-        unsafe { stream.copy(memory.address() + offset, tensor.bytes().as_ptr() as usize, tensor.bytes().len()) }
-    });
-    Ok(enqueued.and(stream.synchronize(Waiting::Spin))?)
-}
-
-/// Counts the device memory that programs and their instances hold.
-#[derive(Debug)]
-pub struct Budget {
-    used: AtomicUsize,
-    limit: usize,
-    spill: bool,
-}
-
-/// Memory that counts against a budget for as long as it lives, unless it was spilled.
-pub(super) struct Allocation {
-    pub memory: Memory,
-    budget: Arc<Budget>,
-}
-
-impl Budget {
-    /// With `spill`, what fits neither the device nor the limit lies on the host instead, which is far slower.
-    pub fn new(limit: Option<usize>, spill: bool) -> Arc<Self> {
-        Arc::new(Self { used: AtomicUsize::new(0), limit: limit.unwrap_or(usize::MAX), spill })
-    }
-
-    pub(super) fn allocate(
-        self: &Arc<Self>,
-        device: &Device,
-        purpose: &'static str,
-        bytes: usize,
-    ) -> Result<Allocation> {
-        let memory = match self.allocate_on_device(device, purpose, bytes) {
-            Err(error @ (Error::MemoryLimit { .. } | Error::Device(ketch_device::Error::OutOfMemory { .. })))
-                if self.spill =>
-            {
-                tracing::warn!("spilling {purpose} to host memory, which is far slower: {error}");
-                device.allocate(MemoryKind::Mapped, bytes)?
-            }
-            other => other?,
-        };
-        Ok(Allocation { memory, budget: self.clone() })
-    }
-
-    fn allocate_on_device(&self, device: &Device, purpose: &'static str, wanted: usize) -> Result<Memory> {
-        let limit = self.limit;
-        let reserve = |used: usize| used.checked_add(wanted).filter(|&sum| sum <= limit);
-        let reserved = self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, reserve);
-        reserved.map_err(|used| Error::MemoryLimit { purpose, wanted, used, limit })?;
-        let memory = device.allocate(MemoryKind::Device, wanted);
-        Ok(memory.inspect_err(|_| _ = self.used.fetch_sub(wanted, Ordering::Relaxed))?)
-    }
-}
-
-impl Allocation {
-    /// Its size if it is of this kind, or else zero.
-    pub fn bytes_in(&self, kind: MemoryKind) -> usize {
-        if self.memory.kind() == kind { self.memory.bytes() } else { 0 }
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        self.budget.used.fetch_sub(self.bytes_in(MemoryKind::Device), Ordering::Relaxed);
-    }
 }

@@ -1,15 +1,13 @@
 //! Reads back what a step wrote, so that two ways to compute it can be compared.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
 
-use ketch_device::Waiting;
 use ketch_ir::{DType, Tensor};
 
-use super::launch::Bound;
+use super::Result;
 use super::program::Loaded;
-use super::{Instance, Result, host};
-use crate::plan::{Region, Step, Work};
+use super::stepping::Stepper;
+use crate::plan::{Region, Step};
 
 /// A region larger than all its windows together is compared only in them. They include both its ends.
 const WINDOWS: usize = 4;
@@ -22,7 +20,7 @@ pub(super) struct Sample(Vec<Tensor>);
 
 impl Sample {
     /// Runs the step over poisoned memory. `dtypes` gives each buffer's element type.
-    pub fn of_run(instance: &Instance, step: &Step, function: &Loaded, dtypes: &[DType]) -> Result<Self> {
+    pub fn of_run(instance: &Stepper<'_>, step: &Step, function: &Loaded, dtypes: &[DType]) -> Result<Self> {
         let workspace = step.call().and_then(|call| call.operands.workspace).map(|(buffer, _)| buffer);
         let results = step.writes.iter().filter(|region| Some(region.buffer) != workspace);
         let windows: Vec<_> = results.flat_map(|region| windows(region).map(move |window| (region, window))).collect();
@@ -83,46 +81,4 @@ fn parts(region: &Region, window: &Range<usize>) -> impl Iterator<Item = Range<u
     starts
         .map(move |run| run.max(start) - start..(run + run_bytes).clamp(start, end) - start)
         .filter(|part| !part.is_empty())
-}
-
-impl Instance {
-    /// Runs one step and waits, ignoring any fault that it reports.
-    pub(super) fn run_step(&self, step: &Step, function: &Loaded) -> Result<()> {
-        if let Work::Host(call) = &step.work {
-            self.stream.synchronize(Waiting::Spin)?;
-            // SAFETY: the step works on this instance's buffers, and nothing is in flight.
-            return unsafe { host::call(step, call, &self.addresses) };
-        }
-        let bound = Bound::new(self.program.plan(), step, function, &self.addresses)?;
-        // SAFETY: the step works on this instance's buffers, and nothing else is in flight once the wait returns.
-        let launched = unsafe { bound.enqueue(&self.stream) };
-        let waited = self.stream.synchronize(Waiting::Spin);
-        self.status().store(0, Ordering::Relaxed);
-        Ok(launched.and(waited)?)
-    }
-
-    /// Sets all that a step writes to zero.
-    pub(super) fn clear(&self, step: &Step) -> Result<()> {
-        step.writes.iter().try_for_each(|region| {
-            let zeros = vec![0u8; region.run_bytes];
-            let clear = |run| self.transfer(self.address(region, &(run..run)), zeros.as_ptr() as usize, zeros.len());
-            (0..region.runs).map(|run| run * region.stride).try_for_each(clear)
-        })
-    }
-
-    fn address(&self, region: &Region, window: &Range<usize>) -> usize {
-        self.addresses[region.buffer.0] + region.offset + window.start
-    }
-
-    fn read(&self, region: &Region, window: &Range<usize>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; window.len()];
-        self.transfer(bytes.as_mut_ptr() as usize, self.address(region, window), bytes.len())?;
-        Ok(bytes)
-    }
-
-    fn transfer(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
-        // SAFETY: one side is a window of a step's region and the other a vector of its size, and this waits.
-        let copied = unsafe { self.stream.copy(to, from, bytes) };
-        Ok(copied.and(self.stream.synchronize(Waiting::Spin))?)
-    }
 }

@@ -42,7 +42,7 @@ impl<'a> Selector<'a> {
         let algorithm = algorithm.ok_or_else(|| Error::Plan(format!("step {:?} has no algorithm", step.name)))?;
         if let bytes @ 1.. = algorithm.workspace_bytes {
             let buffer = BufferId(buffers.len());
-            buffers.push(Buffer { name: format!("workspace of {}", step.name), bytes, kind: BufferKind::Scratch });
+            buffers.push(Buffer::new(format!("workspace of {}", step.name), bytes, BufferKind::Scratch));
             call.operands.workspace = Some((buffer, 0));
             step.writes.push(Region::contiguous(buffer, 0, bytes));
         }

@@ -4,15 +4,15 @@
 //! the bus carries others, and an output reuses the memory of an earlier one that the caller has dropped: fresh pages
 //! cost more than the copy into them.
 
-use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 use std::{ptr, thread};
 
-use ketch_device::{Event, Memory, MemoryKind, Stream};
-use ketch_ir::{DType, Tensor};
+use ketch_device::{Device, Event, Memory, MemoryKind, Stream, Waiting};
+use ketch_ir::{DType, Tensor, TensorType};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Program, Result};
-use crate::plan::Port;
+use super::budget::Allocation;
+use super::{Budget, Result};
 
 /// The least and most bytes in a piece. A smaller one costs more to hand to the driver than to copy.
 const PIECE: (usize, usize) = (256 << 10, 1 << 20);
@@ -30,90 +30,136 @@ static COPIERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
     (others > 0).then(|| pool.build().ok())?
 });
 
+/// A tensor's place among an instance's inputs and outputs.
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+impl Slot {
+    fn piece_bytes(self) -> usize {
+        (self.bytes / PIECES).next_power_of_two().clamp(PIECE.0, PIECE.1)
+    }
+
+    fn pieces(self) -> impl Iterator<Item = Self> {
+        let piece =
+            move |start| Self { offset: self.offset + start, bytes: self.piece_bytes().min(self.bytes - start) };
+        (0..self.bytes).step_by(self.piece_bytes()).map(piece)
+    }
+}
+
+/// An instance's own inputs and outputs. Each part is allocated when it is first needed.
 pub(super) struct Staging {
-    program: Program,
-    /// Laid out as the inputs and outputs are, with the host buffers after that.
-    memory: Memory,
-    /// Where those start on the device.
-    on_device: usize,
-    /// For each piece of the outputs, its arrival on the host. Empty if they are too small to be worth overlapping.
+    device: Device,
+    waiting: Waiting,
+    on_device: Option<Allocation>,
+    /// Laid out alike. An integrated GPU's kernels use this, and nothing is copied across.
+    on_host: Option<Memory>,
+    /// For each piece of the outputs, its arrival on the host.
     arrivals: Vec<Event>,
     /// By output, the latest last.
     spares: Vec<Vec<Tensor>>,
 }
 
-fn piece_bytes(port: &Port) -> usize {
-    (port.ty.bytes() / PIECES).next_power_of_two().clamp(PIECE.0, PIECE.1)
-}
-
-/// Where each piece of a port starts among the inputs and outputs, and its size.
-fn pieces(program: &Program, port: &Port) -> impl Iterator<Item = (usize, usize)> {
-    let (start, bytes, piece) = (program.layout().placement.offsets[port.buffer.0], port.ty.bytes(), piece_bytes(port));
-    (0..bytes).step_by(piece).map(move |offset| (start + offset, piece.min(bytes - offset)))
+/// Makes sure that there are at least so many bytes of host memory, and gives their address.
+pub(super) fn reserve_on_host(
+    device: &Device,
+    kind: MemoryKind,
+    held: &mut Option<Memory>,
+    bytes: usize,
+) -> Result<usize> {
+    held.take_if(|held| held.bytes() < bytes);
+    Ok(match held {
+        Some(held) => held.address(),
+        None => held.insert(device.allocate(kind, bytes)?).address(),
+    })
 }
 
 impl Staging {
-    pub fn new(program: &Program, on_device: usize) -> Result<Self> {
-        let (device, outputs) = (program.device(), &program.plan().outputs);
-        let placement = &program.layout().placement;
-        let memory = device.allocate(MemoryKind::Pinned, placement.port_bytes.saturating_add(placement.host_bytes))?;
-        let mut arrivals = Vec::new();
-        if outputs.iter().map(|port| port.ty.bytes()).sum::<usize>() > PIECE.0 {
-            // The first ends the run. The others follow within microseconds, which is too soon to sleep.
-            arrivals.push(device.awaited_event(program.0.waiting)?);
-            for _ in outputs.iter().flat_map(|port| pieces(program, port)).skip(1) {
-                arrivals.push(device.event()?);
-            }
+    pub fn new(device: &Device, waiting: Waiting) -> Self {
+        let (on_device, on_host, arrivals, spares) = Default::default();
+        Self { device: device.clone(), waiting, on_device, on_host, arrivals, spares }
+    }
+
+    pub fn bytes_in(&self, kind: MemoryKind) -> usize {
+        self.on_device.as_ref().map_or(0, |memory| memory.bytes_in(kind))
+    }
+
+    /// Where kernels find the inputs and outputs, if there are at least so many bytes of them.
+    pub fn start(&self, bytes: usize) -> Option<usize> {
+        let on_host = self.on_host.as_ref().filter(|_| self.device.facts().integrated);
+        let memory = self.on_device.as_ref().map(|allocation| &allocation.memory).or(on_host);
+        memory.filter(|memory| memory.bytes() >= bytes).map(Memory::address)
+    }
+
+    /// Makes room for kernels. Nothing may be in flight.
+    pub fn reserve(&mut self, budget: &Arc<Budget>, bytes: usize) -> Result<usize> {
+        match self.device.facts().integrated {
+            true => reserve_on_host(&self.device, MemoryKind::Mapped, &mut self.on_host, bytes),
+            false => budget.reserve(&self.device, "inputs and outputs", &mut self.on_device, bytes),
         }
-        Ok(Self { program: program.clone(), memory, on_device, arrivals, spares: vec![Vec::new(); outputs.len()] })
     }
 
-    /// Where the buffers of host steps start.
-    pub fn host_buffers(&self) -> usize {
-        self.memory.address() + self.program.layout().placement.port_bytes
+    /// Where the host's side starts, and the device's unless that is the same.
+    pub fn sides(&mut self) -> Result<(usize, Option<usize>)> {
+        let on_device = self.on_device.as_ref().map(|allocation| &allocation.memory);
+        let bytes = on_device.map_or(0, Memory::bytes);
+        Ok((
+            reserve_on_host(&self.device, MemoryKind::Pinned, &mut self.on_host, bytes)?,
+            on_device.map(Memory::address),
+        ))
     }
 
-    /// Starts copying the inputs that are `used`.
+    /// Starts copying inputs.
     ///
     /// # Safety
-    /// The tensors have their ports' types. No earlier copy is in flight, and the stream is waited for before a drop.
-    pub unsafe fn upload(&mut self, stream: &Stream, inputs: &[Tensor], used: &[bool]) -> Result<()> {
-        let (mut work, mut bytes) = (Vec::new(), 0);
-        for ((port, tensor), _) in self.program.plan().inputs.iter().zip(inputs).zip(used).filter(|(_, used)| **used) {
-            work.extend(pieces(&self.program, port).zip(tensor.bytes().chunks(piece_bytes(port))));
-            bytes += port.ty.bytes();
-        }
-        let (staged, on_device) = (self.memory.address(), self.on_device);
+    /// The tensors fill their slots, which are reserved. Nothing is in flight, and the stream is waited for before a drop.
+    pub unsafe fn upload(&mut self, stream: &Stream, inputs: &[(Slot, &Tensor)]) -> Result<()> {
+        let (staged, on_device) = self.sides()?;
+        let work =
+            inputs.iter().flat_map(|(slot, tensor)| slot.pieces().zip(tensor.bytes().chunks(slot.piece_bytes())));
+        let bytes = inputs.iter().map(|(slot, _)| slot.bytes).sum();
         // SAFETY: each piece has a part of staging to itself, which the device reads only once it is written.
-        share(work, bytes, &|((offset, bytes), piece)| unsafe {
+        share(work.collect(), bytes, &|(Slot { offset, bytes }, piece)| unsafe {
             ptr::copy_nonoverlapping(piece.as_ptr(), (staged + offset) as *mut u8, bytes);
-            Ok(stream.copy(on_device + offset, staged + offset, bytes)?)
+            Ok(on_device.map_or(Ok(()), |on_device| stream.copy(on_device + offset, staged + offset, bytes))?)
         })
     }
 
     /// Waits for the stream, and gives the outputs.
     ///
     /// # Safety
-    /// No other stream has work on the outputs, and after a failure this one is waited for before a drop.
-    pub unsafe fn download(&mut self, stream: &Stream) -> Result<Vec<Tensor>> {
-        let (program, staged) = (&self.program, self.memory.address());
-        let ports = &program.plan().outputs;
-        let all_pieces = || ports.iter().flat_map(|port| pieces(program, port)).enumerate();
-        for (position, (offset, bytes)) in all_pieces() {
-            // SAFETY: the piece lies in both memories, and is read only once it has arrived.
-            unsafe { stream.copy(staged + offset, self.on_device + offset, bytes) }?;
-            self.arrivals.get(position).map_or(Ok(()), |arrival| stream.record(arrival))?;
+    /// The types fill their slots, which are reserved. No other stream has work on them, and after a failure this one
+    /// is waited for before a drop.
+    pub unsafe fn download(&mut self, stream: &Stream, ports: &[(Slot, TensorType)]) -> Result<Vec<Tensor>> {
+        let (staged, on_device) = self.sides()?;
+        let (all_pieces, bytes) =
+            (|| ports.iter().flat_map(|port| port.0.pieces()), ports.iter().map(|port| port.0.bytes).sum());
+        // Small outputs are not worth overlapping.
+        let overlapped = if bytes > PIECE.0 && on_device.is_some() { all_pieces().count() } else { 0 };
+        while self.arrivals.len() < overlapped {
+            // The first ends the run. The others follow within microseconds, which is too soon to sleep.
+            let waiting = if self.arrivals.is_empty() { self.waiting } else { Waiting::Spin };
+            self.arrivals.push(self.device.awaited_event(waiting)?);
         }
-        let outputs = ports.iter().zip(&mut self.spares).map(|(port, spares)| unshared(port, spares));
+        let arrivals = &self.arrivals[..overlapped];
+        for (position, Slot { offset, bytes }) in all_pieces().enumerate() {
+            // SAFETY: the piece lies in both memories, and is read only once it has arrived.
+            on_device.map_or(Ok(()), |on_device| unsafe { stream.copy(staged + offset, on_device + offset, bytes) })?;
+            arrivals.get(position).map_or(Ok(()), |arrival| stream.record(arrival))?;
+        }
+        self.spares.resize(ports.len(), Vec::new());
+        let outputs = ports.iter().zip(&mut self.spares).map(|((_, ty), spares)| unshared(ty, spares));
         let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
-        self.arrivals.first().map_or_else(|| stream.synchronize(program.0.waiting), Event::synchronize)?;
+        arrivals.first().map_or_else(|| stream.synchronize(self.waiting), Event::synchronize)?;
 
-        let destinations = ports.iter().zip(&mut outputs).flat_map(|(port, tensor)| {
-            tensor.bytes_mut().chunks_mut(piece_bytes(port)).map(|piece| (port.ty.dtype, piece))
+        let destinations = ports.iter().zip(&mut outputs).flat_map(|((slot, ty), tensor)| {
+            tensor.bytes_mut().chunks_mut(slot.piece_bytes()).map(|piece| (ty.dtype, piece))
         });
-        let (work, bytes) = (all_pieces().zip(destinations).collect(), ports.iter().map(|port| port.ty.bytes()).sum());
-        share(work, bytes, &|((position, (offset, bytes)), (dtype, piece))| {
-            self.arrivals.get(position).map_or(Ok(()), Event::synchronize)?;
+        let work = all_pieces().enumerate().zip(destinations).collect();
+        share(work, bytes, &|((position, Slot { offset, bytes }), (dtype, piece))| {
+            arrivals.get(position).map_or(Ok(()), Event::synchronize)?;
             // SAFETY: the piece has arrived, and has the size of its destination.
             unsafe { ptr::copy_nonoverlapping((staged + offset) as *const u8, piece.as_mut_ptr(), bytes) };
             if dtype == DType::Bool {
@@ -130,10 +176,11 @@ impl Staging {
 }
 
 /// A tensor for an output that nothing else holds.
-fn unshared(port: &Port, spares: &mut Vec<Tensor>) -> Result<Tensor> {
-    match spares.iter().rposition(|spare| !spare.is_shared()) {
+fn unshared(ty: &TensorType, spares: &mut Vec<Tensor>) -> Result<Tensor> {
+    let shape = ty.shape.hints();
+    match spares.iter().rposition(|spare| !spare.is_shared() && (spare.dtype(), spare.shape()) == (ty.dtype, &shape)) {
         Some(position) => Ok(spares.remove(position)),
-        None => Ok(Tensor::zeros(port.ty.dtype, &port.ty.shape.hints())?),
+        None => Ok(Tensor::zeros(ty.dtype, &shape)?),
     }
 }
 

@@ -1,10 +1,10 @@
 //! Times steps on the device, for profiles and for tuning.
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::launch::Bound;
 use super::program::{Loaded, load};
+use super::stepping::Stepper;
 use super::{Instance, Result, validate};
 use crate::plan::Step;
 
@@ -21,55 +21,57 @@ impl Instance {
     /// A candidate is any steps over this plan's buffers: some of its own, or other ways to compute them. New kernels
     /// are compiled in parallel. Outputs are unspecified afterwards, and faults are ignored. Host steps are left out.
     pub fn time(&mut self, candidates: &[&[Step]], copies: usize) -> Result<Vec<Duration>> {
-        self.reclaim()?;
-        let program = &self.program;
+        let stepper = self.stepper()?;
+        let program = stepper.program;
         let steps: Vec<_> = candidates.iter().copied().flatten().collect();
         steps.iter().try_for_each(|step| validate::step(program.plan(), step))?;
         let (_, functions) = load(program.device(), program.compiler(), &steps, program.code(), &|_, _| ())?;
         let mut rest = functions.as_slice();
-        let time = |steps: &&[Step]| self.measure(steps, rest.split_off(..steps.len()).unwrap_or_default(), copies);
+        let time = |steps: &&[Step]| stepper.measure(steps, rest.split_off(..steps.len()).unwrap_or_default(), copies);
         candidates.iter().map(time).collect()
     }
 
     /// Each step's device time on the inputs last uploaded, repeated alone. Outputs are unspecified afterwards.
     pub fn profile(&mut self) -> Result<Vec<Duration>> {
-        self.reclaim()?;
-        let (plan, functions) = (self.program.plan(), &self.program.0.functions);
+        let stepper = self.stepper()?;
+        let (plan, functions) = (stepper.program.plan(), &stepper.program.0.functions);
         let mut times = vec![Duration::ZERO; plan.steps.len()];
         // In the order that the arena was laid out for, so that each step sees its real operands.
-        for step in self.program.layout().schedule.clocks().iter().map(|timed| timed.step) {
+        for step in stepper.program.layout().schedule.clocks().iter().map(|timed| timed.step) {
             if plan.steps[step].is_on_host() {
                 let start = Instant::now();
-                self.run_step(&plan.steps[step], &functions[step])?;
+                stepper.run_step(&plan.steps[step], &functions[step])?;
                 times[step] = start.elapsed();
                 continue;
             }
-            let measure = |copies| self.measure(&plan.steps[step..=step], &functions[step..=step], copies);
+            let measure = |copies| stepper.measure(&plan.steps[step..=step], &functions[step..=step], copies);
             let once = measure(1)?;
             let copies = (PROFILE_SPAN.as_nanos() / once.as_nanos().max(1)).min(MOST_COPIES);
             times[step] = if copies > 1 { measure(copies as usize)? } else { once };
         }
         Ok(times)
     }
+}
 
-    pub(super) fn measure(&self, steps: &[Step], functions: &[Loaded], copies: usize) -> Result<Duration> {
+impl Stepper<'_> {
+    pub fn measure(&self, steps: &[Step], functions: &[Loaded], copies: usize) -> Result<Duration> {
         let on_device: Vec<_> = steps.iter().zip(functions).filter(|(step, _)| !step.is_on_host()).collect();
         let mut bound = Vec::new();
         // The first step follows the last, from the second pass on.
         for (&(step, loaded), (previous, _)) in on_device.iter().zip(on_device.last().into_iter().chain(&on_device)) {
-            let mut step = Bound::new(self.program.plan(), step, loaded, &self.addresses)?;
+            let mut step = Bound::new(self.program.plan(), step, loaded, &self.bindings)?;
             step.follow(previous);
             bound.push(step);
         }
         let timed = self.replay_timed(&bound, copies.max(1));
         // The functions may be unloaded once this returns.
         let waited = self.stream.synchronize(self.program.0.waiting);
-        self.status().store(0, Ordering::Relaxed);
+        self.ignore_fault();
         Ok(timed.and_then(|time| waited.map(|()| time))?)
     }
 
     fn replay_timed(&self, bound: &[Bound<'_>], copies: usize) -> ketch_device::Result<Duration> {
-        let (device, stream) = (self.program.device(), &self.stream);
+        let (device, stream) = (self.program.device(), self.stream);
         let passes = || (0..copies).flat_map(|_| bound);
         // SAFETY: the steps were checked against this instance's buffers, and run one after another.
         let graph = stream.capture(&mut || passes().try_for_each(|step| unsafe { step.enqueue(stream) }))?;

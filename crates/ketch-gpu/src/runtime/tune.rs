@@ -14,7 +14,8 @@ use ketch_ir::Tensor;
 use super::program::{Loaded, load};
 use super::sample::Sample;
 use super::select::Selector;
-use super::{Error, Instance, Options, Program, Progress, Result, select};
+use super::stepping::Stepper;
+use super::{Error, Options, Program, Progress, Result, select};
 use crate::plan::{Choices, Plan, Port, Step, Work};
 
 /// Rivals of each kind of step that are timed inside the plan.
@@ -50,7 +51,11 @@ pub fn tune_or_recall(
         None => {
             let (cache_key, kind_of) = (cache_key?, kinds(&choices));
             let usable = settle(device, &mut choices, &kind_of)?;
-            let picks = Tuner::new(device, &choices, kind_of, usable, options, progress)?.picks()?;
+            // The constants that only rivals read would otherwise stay on the device with those that are picked.
+            let apart = Options { streams: 1, constants: Arc::default(), ..options.clone() };
+            let mut instance = Program::new(device, roomy(&choices), &apart, &|_, _| ())?.instance()?;
+            instance.upload(&choices.plan.inputs.iter().map(plausible_input).collect::<Result<Vec<_>>>()?)?;
+            let picks = Tuner::new(instance.stepper()?, &choices, kind_of, usable, progress)?.picks()?;
             let outcome: Outcome = (picks.clone(), assumptions(device, &choices, &picks));
             options.cache.put(&cache_key, &serde_json::to_vec(&outcome).unwrap_or_default());
             outcome
@@ -149,7 +154,7 @@ fn identity(step: &Step) -> Key {
 
 struct Tuner<'a> {
     choices: &'a Choices,
-    instance: Instance,
+    instance: Stepper<'a>,
     /// Steps that differ only in their buffers, and so share a pick.
     kinds: Vec<Vec<usize>>,
     /// By step.
@@ -162,22 +167,20 @@ struct Tuner<'a> {
 
 impl<'a> Tuner<'a> {
     fn new(
-        device: &Device,
+        instance: Stepper<'a>,
         choices: &'a Choices,
         kind_of: Vec<usize>,
         usable: Vec<Vec<usize>>,
-        options: &Options,
         progress: Progress<'_>,
     ) -> Result<Self> {
         let mut kinds = vec![Vec::new(); usable.len()];
         kind_of.iter().enumerate().for_each(|(step, &kind)| kinds[kind].push(step));
-        let program = Program::new(device, roomy(choices), &Options { streams: 1, ..options.clone() }, &|_, _| ())?;
+        let program = instance.program;
         let candidates: Vec<_> = kinds.iter().flat_map(|steps| choices.candidates(steps[0])).collect();
-        let mut loaded = load(device, program.compiler(), &candidates, program.code(), progress)?.1.into_iter();
+        let mut loaded =
+            load(program.device(), program.compiler(), &candidates, program.code(), progress)?.1.into_iter();
         let functions =
             kinds.iter().map(|steps| loaded.by_ref().take(1 + choices.rivals[steps[0]].len()).collect()).collect();
-        let mut instance = program.instance()?;
-        instance.upload(&choices.plan.inputs.iter().map(plausible_input).collect::<Result<Vec<_>>>()?)?;
         Ok(Self { choices, instance, kinds, kind_of, usable, functions })
     }
 

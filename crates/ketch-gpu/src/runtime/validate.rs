@@ -32,6 +32,12 @@ pub fn step(plan: &Plan, step: &Step) -> Result<()> {
         if size.zip(end(region)).is_none_or(|(size, end)| end > size) {
             return wrong(format!("touches {region}, which does not fit its buffer"));
         }
+        // Any other step that takes a part has pinned its sizes.
+        let buffer = &plan.buffers[region.buffer.0];
+        let is_whole = *region == Region::contiguous(region.buffer, 0, buffer.bytes);
+        if buffer.varying.is_some() && step.launch().is_some() && !is_whole {
+            return wrong(format!("touches {region}, which is a part of a buffer whose size varies"));
+        }
     }
     for region in &step.writes {
         let buffer = &plan.buffers[region.buffer.0];

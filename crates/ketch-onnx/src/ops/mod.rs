@@ -6,7 +6,6 @@ mod activation;
 mod attention;
 mod blocks;
 mod constant;
-mod control;
 mod convolution;
 mod einsum;
 mod elementwise;
@@ -48,7 +47,6 @@ const FAMILIES: &[&[(&str, Rule)]] = &[
     attention::RULES,
     blocks::RULES,
     constant::RULES,
-    control::RULES,
     convolution::RULES,
     einsum::RULES,
     elementwise::RULES,
@@ -110,6 +108,7 @@ impl Rule {
 /// Every operator that has a rule, in order of name. One outside the default domain follows its domain.
 pub fn operator_names() -> Vec<&'static str> {
     let mut names: Vec<_> = FAMILIES.concat().into_iter().map(|(name, _)| name).collect();
+    names.extend(crate::flow::NAMES);
     names.sort_unstable();
     names
 }

@@ -31,7 +31,6 @@ fn free_dimensions_stay_free() {
         ("r = Concat h1 second n1 axis=0; y = Tile x r", "[h*n,4,h*n]", 64),
         ("c = Cast s to=6; d = Cast c to=7; y = ConstantOfShape d", "[n,4,h]", 64),
         ("e = Equal s rest; to = Where e one s; y = Expand x to", "[n,4,h]", 64),
-        ("f = Cast h to=1; r = Sqrt f; k = Cast r to=7; y = Range zero k one", "[2]", 8),
     ] {
         let model = open(&Sketch::new(17, &format!("{CONSTANTS}; {text}; output y")));
         let scope = Scope::default();

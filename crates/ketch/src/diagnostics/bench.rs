@@ -2,9 +2,16 @@
 
 use std::time::{Duration, Instant};
 
+use ketch_onnx::Site;
+
+use super::survey::survey;
+use crate::backend::Backend;
+use crate::dump::Dump;
 use crate::error::{Lift, bad_input};
 use crate::memory::{Buffer, MemoryKind, View};
-use crate::program::Instance;
+use crate::program::Program;
+use crate::segments::Entry;
+use crate::variants::Chosen;
 use crate::{DType, Result, Session, Target, Tensor};
 
 /// An idle GPU takes about this long to raise its clocks.
@@ -27,7 +34,7 @@ pub struct Benchmark {
     pub p99: Duration,
     /// The median run from and to ordinary host memory.
     pub host_to_host: Duration,
-    /// The median run from and to pinned buffers, on a GPU.
+    /// The median run from and to pinned buffers, on a GPU, for a model that is one plan.
     pub pinned: Option<Duration>,
     /// The time to compile for these inputs, if the session was not yet ready for them.
     pub preparation: Duration,
@@ -59,18 +66,31 @@ pub struct StepTime {
 pub fn bench(session: &mut Session, inputs: &[(String, Tensor)], runs: Option<usize>) -> Result<Benchmark> {
     let inputs = session.engine.0.signature.arrange(inputs.iter().cloned())?;
     let warm_up = if session.engine.target() == Target::Sim { Duration::ZERO } else { WARM_UP };
+    let (model, types) = (session.engine.model().clone(), inputs.iter().map(ketch_ir::Tensor::ty).collect());
+    let entry = Entry { model: &model, types, read: &|position| Ok(inputs[position].clone()) };
     let start = Instant::now();
-    let instance = session.instance(&inputs)?;
+    let (Chosen(variant), sizes) = session.attempt(&entry, &|runner| runner.variants.find(&Site::default(), &entry))?;
+    match variant.segment.is_whole() {
+        true => session.runner.prepare(&variant)?,
+        // Only a run finds the other segments.
+        false => drop(session.run_arranged(&inputs)?),
+    }
     let preparation = start.elapsed();
-    let (mut resident, mut kernels, mut device_bytes) = (None, 0, 0);
-    if let Instance::Gpu(gpu) = instance {
-        gpu.upload(&inputs).lift()?;
-        resident = Some(sorted_times(warm_up, runs, &mut || gpu.launch().lift())?);
-        (kernels, device_bytes) = (gpu.program().kernels(), gpu.device_bytes());
+    let (mut resident, mut kernels, mut pinned) = (None, 0, None);
+    if let (Some(Program::Gpu(program)), true) = (&variant.program, variant.segment.is_whole()) {
+        let instance = session.runner.gpu(program, &sizes)?;
+        instance.upload(&inputs).lift()?;
+        (resident, kernels) = (Some(sorted_times(warm_up, runs, &mut || instance.launch().lift())?), program.kernels());
+        let outputs = session.run_arranged(&inputs)?;
+        pinned = Some(buffer_times(session, MemoryKind::Pinned, (&inputs, &outputs), Duration::ZERO, runs)?);
+    } else if let Backend::Gpu(_) = session.runner.variants.backend {
+        kernels = session.runner.launched;
+        session.run_arranged(&inputs)?;
+        kernels = session.runner.launched - kernels;
+        resident = Some(buffer_times(session, MemoryKind::Device, (&inputs, &[]), warm_up, runs)?);
     }
     let warm_up = if resident.is_some() { Duration::ZERO } else { warm_up };
-    let whole = sorted_times(warm_up, runs, &mut || instance.run(&inputs).map(drop))?;
-    let pinned = resident.is_some().then(|| pinned_times(session, &inputs, runs)).transpose()?;
+    let whole = sorted_times(warm_up, runs, &mut || session.run_arranged(&inputs).map(drop))?;
     let times = resident.as_ref().unwrap_or(&whole);
     Ok(Benchmark {
         runs: times.len(),
@@ -81,21 +101,27 @@ pub fn bench(session: &mut Session, inputs: &[(String, Tensor)], runs: Option<us
         pinned: pinned.map(|times| percentile(&times, 50)),
         preparation,
         kernels,
-        device_bytes,
+        device_bytes: session.runner.bytes_in(ketch_device::MemoryKind::Device),
     })
 }
 
-fn pinned_times(session: &mut Session, inputs: &[ketch_ir::Tensor], runs: Option<usize>) -> Result<Vec<Duration>> {
-    let outputs = session.instance(inputs)?.run(inputs)?;
+/// Runs from and to buffers that start with these tensors.
+fn buffer_times(
+    session: &mut Session,
+    kind: MemoryKind,
+    (inputs, outputs): (&[ketch_ir::Tensor], &[ketch_ir::Tensor]),
+    warm_up: Duration,
+    runs: Option<usize>,
+) -> Result<Vec<Duration>> {
     let (device, model) = (session.engine.device()?, session.engine.model().clone());
-    let tensors = || inputs.iter().chain(&outputs);
-    let buffers = tensors().map(|tensor| device.upload(MemoryKind::Pinned, &Tensor(tensor.clone())));
+    let tensors = || inputs.iter().chain(outputs);
+    let buffers = tensors().map(|tensor| device.upload(kind, &Tensor(tensor.clone())));
     let buffers: Vec<Buffer> = buffers.collect::<Result<_>>()?;
     let views = buffers.iter().zip(tensors());
     let views = views.map(|(buffer, tensor)| buffer.view(DType::from_ir(tensor.dtype()), tensor.shape()));
     let (views, stream): (Vec<View>, _) = (views.collect::<Result<_>>()?, device.stream()?);
     let (inputs, outputs) = views.split_at(inputs.len());
-    sorted_times(Duration::ZERO, runs, &mut || {
+    sorted_times(warm_up, runs, &mut || {
         let inputs = model.inputs().iter().map(|port| &port.name).zip(inputs);
         session.enqueue(&stream, inputs, model.outputs().iter().map(|port| &port.name).zip(outputs))?;
         session.wait()
@@ -125,21 +151,22 @@ fn sorted_times(warm_up: Duration, runs: Option<usize>, run: &mut dyn FnMut() ->
 }
 
 /// Times each step of a GPU plan, in the plan's order. Steps overlap in a real run, so these add up to more.
+///
+/// Where data decides a shape or a branch, the steps are those of each segment that these inputs reach, once.
 pub fn profile(session: &mut Session, inputs: &[(String, Tensor)]) -> Result<Vec<StepTime>> {
-    let (inputs, target) = (session.engine.0.signature.arrange(inputs.iter().cloned())?, session.engine.target());
-    let Instance::Gpu(gpu) = session.instance(&inputs)? else {
-        return Err(bad_input!("the target {target} has no plan whose steps could be timed"));
-    };
-    gpu.upload(&inputs).lift()?;
-    let times = gpu.profile().lift()?;
-    let steps = gpu.program().plan().steps.iter().zip(times).enumerate();
-    let timed = steps.map(|(position, (step, time))| StepTime {
-        position,
-        name: step.name.clone(),
-        nodes: step.origins.iter().map(ToString::to_string).collect(),
-        time,
-        operations: step.cost.operations,
-        bytes: step.cost.bytes,
-    });
-    Ok(timed.collect())
+    let (inputs, variants) = (session.engine.0.signature.arrange(inputs.iter().cloned())?, &session.runner.variants);
+    let mut times = Vec::new();
+    for (section, inputs) in survey(&variants.model, &variants.options, &inputs)? {
+        let Program::Gpu(program) = variants.backend.compile(section.graph, &Dump::default(), true)? else {
+            return Err(bad_input!("the target {} has no plan whose steps could be timed", variants.backend.target()));
+        };
+        let mut instance = program.instance().lift()?;
+        instance.upload(&inputs).lift()?;
+        for (step, time) in program.plan().steps.iter().zip(instance.profile().lift()?) {
+            let (name, nodes) = (step.name.clone(), step.origins.iter().map(ToString::to_string).collect());
+            let (operations, bytes) = (step.cost.operations, step.cost.bytes);
+            times.push(StepTime { position: times.len(), name, nodes, time, operations, bytes });
+        }
+    }
+    Ok(times)
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod devices;
 mod stage;
+mod survey;
 mod verify;
 
 pub use bench::{Benchmark, StepTime, bench, profile};

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use ketch_gpu::plan::Plan;
 use ketch_ir::{Graph, Op};
 
-use crate::inputs::{Signature, import_for};
+use super::survey::survey;
+use crate::inputs::Signature;
 use crate::program::optimize;
 use crate::{Model, Options, Result, Tensor, gpu};
 
@@ -32,6 +33,8 @@ pub enum Format {
 }
 
 /// Shows a stage as it is for these inputs. The text is for people, and may change with any release.
+///
+/// Where data decides a shape or a branch, it shows one graph or plan for each segment that these inputs reach.
 pub fn stage(
     model: &Model,
     options: &Options,
@@ -41,7 +44,11 @@ pub fn stage(
 ) -> Result<String> {
     let options = &model.complete(options);
     let inputs = Signature::new(model, options)?.arrange(inputs.iter().cloned())?;
-    let imported = import_for(model, options, &inputs)?.graph;
+    let segments = survey(model, options, &inputs)?.into_iter().map(|(section, _)| section.graph);
+    Ok(segments.map(|graph| show(graph, options, stage, format)).collect::<Result<Vec<_>>>()?.join("\n"))
+}
+
+fn show(imported: Graph, options: &Options, stage: Stage, format: Format) -> Result<String> {
     let graph = if stage == Stage::Imported { imported } else { optimize(&imported)? };
     Ok(match (stage, format) {
         (Stage::Plan, Format::Text) => gpu::layout(&graph, options)?.to_string(),

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use ketch_cpu::reference;
 use ketch_ir::{Graph, Op, Value};
-use ketch_onnx::{Imported, NodeOutput};
+use ketch_onnx::{NodeOutput, Section};
 
-use crate::backend::Backend;
+use super::survey::survey;
 use crate::dump::Dump;
 use crate::error::Lift;
-use crate::inputs::{Signature, import_for};
+use crate::inputs::Signature;
 use crate::{Model, Options, Result, Target, Tensor};
 
 /// How a target's outputs compare with those of [`Target::Ref`].
@@ -64,29 +64,37 @@ pub fn relative_l2(actual: &Tensor, expected: &Tensor) -> f64 {
 pub fn verify(model: &Model, options: &Options, inputs: &[(String, Tensor)], tolerance: f64) -> Result<Verification> {
     let options = &model.complete(options);
     let inputs = Signature::new(model, options)?.arrange(inputs.iter().cloned())?;
-    let (backend, imported) = (Backend::open(options)?, import_for(model, options, &inputs)?);
-    crate::custom::check_on_host(&imported.graph)?;
-    let run = |graph, dump: &Dump| backend.compile(graph, dump)?.instance()?.run(&inputs);
-    let actual = run(imported.graph.clone(), &Dump::numbered(options.dump.as_deref(), 0))?;
-    let pairs = actual.into_iter().zip(reference::run(&imported.graph, &inputs).lift()?);
+    let plain = Options {
+        target: Target::Ref,
+        operators: options.operators.clone(),
+        shapes: options.shapes.clone(),
+        ..Options::default()
+    };
+    let (mut reference, mut session) = (model.compile(&plain)?.session()?, model.compile(options)?.session()?);
+    session.runner.random_state = reference.runner.random_state;
+    let pairs = session.run_arranged(&inputs)?.into_iter().zip(reference.run_arranged(&inputs)?);
     let errors = pairs.map(|(actual, expected)| relative_l2(&Tensor(actual), &Tensor(expected)));
     let outputs: Vec<_> = model.outputs().iter().map(|port| port.name.clone()).zip(errors).collect();
     let passed = outputs.iter().all(|output| output.1 <= tolerance);
-    let departure = match passed {
-        true => None,
-        false => find_departure(&imported, &inputs, tolerance, &|graph| run(graph, &Dump::default()))?,
-    };
+    let (backend, mut departure) = (&session.runner.variants.backend, None);
+    for (section, inputs) in if passed { Vec::new() } else { survey(model, options, &inputs)? } {
+        let run = |graph| backend.compile(graph, &Dump::default(), true)?.run_once(&inputs);
+        departure = find_departure(&section, &inputs, tolerance, &run)?;
+        if departure.is_some() {
+            break;
+        }
+    }
     Ok(Verification { target: backend.target(), outputs, passed, departure })
 }
 
 /// Bisects over the cuts after each node, for one that is wrong while the cut before it is right.
 fn find_departure(
-    imported: &Imported,
+    section: &Section,
     inputs: &[ketch_ir::Tensor],
     tolerance: f64,
     run: &dyn Fn(Graph) -> Result<Vec<ketch_ir::Tensor>>,
 ) -> Result<Option<Departure>> {
-    let Imported { graph, node_outputs, .. } = imported;
+    let Section { graph, node_outputs, .. } = section;
     let all: Vec<_> = node_outputs.iter().collect();
     let expected = reference::run(&ending_at(graph, &all)?, inputs).lift()?;
     let expected: HashMap<_, _> = all.iter().map(|output| output.value).zip(expected.into_iter().map(Tensor)).collect();
@@ -138,7 +146,7 @@ mod tests {
         let text = "input x f32[4]; a = Exp x; b = Sin x; c = Cos a; d = Tanh b; e = Add c d; y = Atan e; output y";
         let model = Model::from_bytes(Sketch::new(17, text).bytes()).unwrap();
         let inputs = [tensor("f32[4] 0.1 0.5 1 2")];
-        let imported = import_for(&model, &Options::default(), &inputs).unwrap();
+        let imported = survey(&model, &Options::default(), &inputs).unwrap().remove(0).0;
         let faults = [(Unary::Exp, "a"), (Unary::Sin, "b"), (Unary::Cos, "c"), (Unary::Tanh, "d"), (Unary::Atan, "y")];
         for (broken, culprit) in faults {
             let run = |graph: Graph| {

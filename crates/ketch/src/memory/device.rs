@@ -47,7 +47,7 @@ pub struct MemoryUse {
 }
 
 /// Like the devices, these kernels stay for the life of the process, and so outlive any work in flight.
-fn transfers(device: &ketch_device::Device) -> Arc<Transfers> {
+pub(crate) fn transfers(device: &ketch_device::Device) -> Arc<Transfers> {
     static ALL: Mutex<Vec<(ketch_device::Device, Arc<Transfers>)>> = Mutex::new(Vec::new());
     let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
     let position = all.iter().position(|(known, _)| known == device).unwrap_or_else(|| {

@@ -50,7 +50,15 @@ pub fn spell(options: &Options) -> BTreeMap<String, String> {
     ];
     let sizes = |shape: &[usize]| shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
     let shapes = options.shapes.iter().map(|(input, shape)| (format!("shape/{input}"), sizes(shape)));
-    plain.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).chain(shapes).collect()
+    let prepared = options.prepared.iter().enumerate().flat_map(|(set, shapes)| {
+        shapes.iter().map(move |(input, shape)| (format!("prepare/{set}/{input}"), sizes(shape)))
+    });
+    plain
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+        .chain(shapes)
+        .chain(prepared)
+        .collect()
 }
 
 /// The reverse of [`spell`]. `None` for a name or a value that this release does not know.
@@ -62,7 +70,17 @@ fn set(options: &mut Options, name: &str, value: &str) -> Option<()> {
         "streams" => options.streams = Some(value.parse().ok().filter(|&count| count > 0)?),
         _ => {
             let shape = value.split_terminator('x').map(|size| size.parse().ok()).collect::<Option<_>>()?;
-            options.shapes.insert(name.strip_prefix("shape/")?.to_owned(), shape);
+            let (shapes, input) = match name.split_once('/')? {
+                ("shape", input) => (&mut options.shapes, input),
+                ("prepare", rest) => {
+                    let (set, input) = rest.split_once('/')?;
+                    let set = usize::from(set.parse::<u16>().ok()?);
+                    options.prepared.resize(options.prepared.len().max(set + 1), BTreeMap::new());
+                    (&mut options.prepared[set], input)
+                }
+                _ => return None,
+            };
+            shapes.insert(input.to_owned(), shape);
         }
     }
     Some(())
@@ -70,7 +88,7 @@ fn set(options: &mut Options, name: &str, value: &str) -> Option<()> {
 
 /// Whether an option changes what the engine takes or gives, and not only its speed.
 fn is_essential(option: &str) -> bool {
-    !matches!(option, "tune" | "libraries" | "streams")
+    !matches!(option, "tune" | "libraries" | "streams") && !option.starts_with("prepare/")
 }
 
 impl Saved {
@@ -83,6 +101,7 @@ impl Saved {
             libraries: given.libraries.or(saved.libraries),
             streams: given.streams.or(saved.streams),
             shapes: saved.shapes.clone().into_iter().chain(given.shapes.clone()).collect(),
+            prepared: if given.prepared.is_empty() && given.shapes.is_empty() { saved } else { given }.prepared.clone(),
             compiled: saved.compiled.clone(),
             ..given.clone()
         }
@@ -154,6 +173,7 @@ mod tests {
     fn every_saved_option_returns_unless_it_is_overridden() {
         let options = Options::default().precision(Precision::Bf16).tune(true).libraries(Libraries::Never).streams(2);
         let options = options.shape("a/b", &[1, 0, 3]).shape("scalar", &[]);
+        let options = options.prepare([("c/d", &[1, 2][..]), ("e", &[3])]).prepare([("c/d", &[4, 5][..])]);
         let saved = reread(&options, &[]).unwrap();
         assert_eq!(format!("{:?}", saved.complete(&Options::default())), format!("{options:?}"));
         let other = Options::default().precision(Precision::F32).tune(false).libraries(Libraries::Auto).streams(4);

@@ -10,12 +10,14 @@ use std::path::Path;
 
 pub(crate) use container::is_engine;
 pub(crate) use contents::{Compiled, Saved, read, spell};
+use ketch_onnx::Section;
 
 use crate::backend::Backend;
 use crate::custom::blame_kernel;
 use crate::dump::Dump;
 use crate::error::bad_input;
-use crate::inputs::{Signature, import_fixed};
+use crate::inputs::Signature;
+use crate::segments::import_ahead;
 use crate::{ErrorKind, Model, Options, Result, gpu};
 
 /// What [`save_engine`] wrote.
@@ -33,7 +35,8 @@ pub struct SavedEngine {
 /// Compiles a model's file, and writes an engine that [`Model::open`] reads and that runs on any target.
 ///
 /// The engine holds the model with its external data, the options that say how to compile it, and the GPU's kernels and
-/// tuning choices if every input's shape is fixed. Given [`Options::arch`], this needs no GPU unless it tunes. The file
+/// tuning choices for the shapes that are fixed or [prepared](Options::prepare).
+/// Given [`Options::arch`], this needs no GPU unless it tunes. The file
 /// appears whole or not at all.
 pub fn save_engine(model: impl AsRef<Path>, options: &Options, engine: impl AsRef<Path>) -> Result<SavedEngine> {
     save(model.as_ref(), options, engine.as_ref())
@@ -64,18 +67,27 @@ fn precompile(model: &Model, options: &Options) -> Result<Compiled> {
         Some(arch) => Goal::Absent(arch),
         None => Goal::Present(Backend::open(options)?),
     };
-    let Some(imported) = import_fixed(model, options, &signature)? else {
+    let mut all = Compiled::new(String::new());
+    let sections = import_ahead(model, options, &signature)?;
+    if sections.is_empty() {
         tracing::info!("saving no kernels, since they depend on the inputs: give each a shape to compile them now");
-        return Ok(Compiled::new(String::new()));
-    };
-    let (graph, dump) = (imported.graph, Dump::numbered(options.dump.as_deref(), 0));
-    let compiled = match goal {
-        Goal::Absent(arch) => gpu::precompile_for(arch, &dump.optimize(&graph)?, options, &dump),
-        Goal::Present(Backend::Gpu(gpu)) => gpu.precompile(&dump.optimize(&graph)?, &dump),
-        // There is nothing to keep, but a model that cannot run should fail now.
-        Goal::Present(cpu) => return cpu.compile(graph, &dump).map(|_| Compiled::new(String::new())),
-    };
-    compiled.map_err(|why| blame_kernel(&graph, why))
+    } else if sections.iter().any(|section| !section.segment.is_last()) {
+        tracing::info!("saving kernels only up to where data decides a shape or a branch; a run compiles the rest");
+    }
+    for (number, Section { graph, .. }) in sections.into_iter().enumerate() {
+        let dump = Dump::numbered(options.dump.as_deref(), number);
+        let compiled = match &goal {
+            Goal::Absent(arch) => gpu::precompile_for(*arch, &dump.optimize(&graph)?, options, &dump),
+            Goal::Present(Backend::Gpu(gpu)) => gpu.precompile(&dump.optimize(&graph)?, &dump),
+            // There is nothing to keep, but a model that cannot run should fail now.
+            Goal::Present(cpu) => cpu.compile(graph.clone(), &dump, true).map(|_| Compiled::new(String::new())),
+        };
+        let Compiled { target, code, tunings, .. } = compiled.map_err(|why| blame_kernel(&graph, why))?;
+        all.target = target;
+        all.code.extend(code);
+        all.tunings.extend(tunings);
+    }
+    Ok(all)
 }
 
 fn folder_of(path: &Path) -> &Path {

@@ -225,10 +225,11 @@ fn shape_functions_see_the_node_and_may_refuse_it() {
 }
 
 #[test]
-fn an_operator_cannot_decide_a_shape() {
+fn an_operator_may_decide_a_shape() {
     let text = "input x f32[2,3]; const s i64[2] 2 3; r = test.Reverse s; y = Reshape x r; output y";
-    let error = model(text).compile(&on(Target::Cpu).operator(reverse())).unwrap_err();
-    assert_error(&error, ErrorKind::Unsupported, &["Reshape", "depends on what test.Reverse gives"]);
+    for target in [Target::Cpu, Target::Sim] {
+        crate::check(&mut session(text, &on(target).operator(reverse())), "x f32[2,3] 1 2", "f32[3,2] 1 2");
+    }
 }
 
 #[test]

@@ -3,11 +3,14 @@
 mod buffers;
 mod custom;
 mod damage;
+mod flow;
 mod memory;
 mod mistakes;
 mod quantized;
+mod random;
 mod running;
 mod saved;
+mod sizes;
 
 use ketch::{Model, Options, Session, Target, Tensor};
 use ketch_onnx::testing::Sketch;
@@ -41,6 +44,21 @@ macro_rules! on_each_gpu {
 }
 use on_each_gpu;
 
+/// As [`on_each_gpu`], and on the targets of the host too.
+macro_rules! on_each_target {
+    ($($test:ident),+ $(,)?) => {
+        crate::on_each_gpu!($($test),+);
+        mod host {
+            $(#[test]
+            fn $test() {
+                super::$test(crate::on(ketch::Target::Ref));
+                super::$test(crate::on(ketch::Target::Cpu));
+            })+
+        }
+    };
+}
+use on_each_target;
+
 #[track_caller]
 fn refusal<T: std::fmt::Debug>(result: ketch::Result<T>, words: &str) {
     let error = result.unwrap_err();
@@ -61,4 +79,20 @@ fn on(target: Target) -> Options {
 
 fn session(text: &str, target: Target) -> Session {
     model(text).compile(&on(target)).unwrap().session().unwrap()
+}
+
+fn start(sketch: &Sketch, options: &Options) -> Session {
+    Model::from_bytes(sketch.bytes()).unwrap().compile(options).unwrap().session().unwrap()
+}
+
+/// Runs on inputs such as `x f32[2] 1 2; n i64[] 3`.
+fn run(session: &mut Session, inputs: &str) -> ketch::Result<Vec<Tensor>> {
+    let inputs = inputs.split(';').filter_map(|input| input.trim().split_once(' '));
+    Ok(session.run(inputs.map(|(name, content)| (name, tensor(content))))?.into_tensors())
+}
+
+/// The outputs are written as the inputs are, without names.
+#[track_caller]
+fn check(session: &mut Session, inputs: &str, outputs: &str) {
+    assert_eq!(run(session, inputs).unwrap(), outputs.split(';').map(tensor).collect::<Vec<_>>(), "for {inputs}");
 }

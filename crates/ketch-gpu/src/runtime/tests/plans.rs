@@ -14,7 +14,7 @@ pub struct Builder(pub Plan);
 
 impl Builder {
     pub fn new() -> Self {
-        let status = Buffer { name: "status".to_owned(), bytes: 4, kind: BufferKind::Status };
+        let status = Buffer::new("status".to_owned(), 4, BufferKind::Status);
         Self(Plan { buffers: vec![status], faults: vec![FAULT.to_owned()], ..Plan::default() })
     }
 
@@ -27,7 +27,7 @@ impl Builder {
             BufferKind::Output => self.0.outputs.push(port),
             _ => {}
         }
-        self.0.buffers.push(Buffer { name: name.to_owned(), bytes: 4 * words, kind });
+        self.0.buffers.push(Buffer::new(name.to_owned(), 4 * words, kind));
         Region::contiguous(buffer, 0, 4 * words)
     }
 

@@ -1,0 +1,127 @@
+//! Control flow, sequences and optionals.
+//!
+//! Each operator is written once, over [`Flow`]. The importer applies it to terms, which leaves no trace of it in the
+//! graph. Where that needs what only a run can tell, the model is cut, and the driver applies it to tensors.
+
+mod control;
+mod sequence;
+
+use std::ops::Range;
+
+use ketch_ir::Tensor;
+
+use crate::Result;
+use crate::call::Call;
+use crate::error::{invalid, unsupported};
+use crate::model::{Body, Operator};
+
+/// What a name stands for. An optional that has an element is just that element.
+#[derive(Clone, Debug)]
+pub(crate) enum Item<T> {
+    Tensor(T),
+    Sequence(Vec<T>),
+    Absent,
+}
+
+/// The little that these operators do with tensors.
+pub(crate) trait Flow: Sized {
+    type Tensor: Clone;
+
+    fn rank(&self, x: &Self::Tensor) -> usize;
+
+    fn length(&self, x: &Self::Tensor, axis: usize) -> Result<usize>;
+
+    fn integers(&self, x: &Self::Tensor) -> Result<Vec<i64>>;
+
+    /// Whether a branch is taken. A graph may assume this, as there are only two answers.
+    fn is_true(&self, x: &Self::Tensor) -> Result<bool> {
+        Ok(self.integer(x)? != 0)
+    }
+
+    fn constant(&self, tensor: Tensor) -> Self::Tensor;
+
+    /// A range of an axis. Without `keep_axis` it is one position, and the axis is dropped.
+    fn part(&self, x: &Self::Tensor, axis: usize, range: Range<usize>, keep_axis: bool) -> Result<Self::Tensor>;
+
+    /// Joins at least one part along an axis, which with `new_axis` they do not have yet.
+    fn join(&self, parts: &[Self::Tensor], axis: usize, new_axis: bool) -> Result<Self::Tensor>;
+
+    /// Goes once through the subgraph in one of the node's attributes.
+    fn enter(&self, attribute: &'static str, inputs: Items<Self>) -> Result<Items<Self>>;
+
+    /// Asks to go through a body up to this many times.
+    fn repeat(&self, body: &Body, times: u64) -> Result<()>;
+
+    fn integer(&self, x: &Self::Tensor) -> Result<i64> {
+        match self.integers(x)?[..] {
+            [value] => Ok(value),
+            ref values => Err(invalid!("expected one element, not {}", values.len())),
+        }
+    }
+}
+
+pub(crate) type Items<F> = Vec<Item<<F as Flow>::Tensor>>;
+pub(crate) type FlowCall<'a, F> = Call<'a, Item<<F as Flow>::Tensor>, (), F>;
+
+macro_rules! operators {
+    ($($name:literal $rule:path,)+) => {
+        pub(crate) const NAMES: &[&str] = &[$($name),+];
+
+        /// Applies an operator that this module [`handles`], or `Identity`.
+        pub(crate) fn apply<F: Flow>(operator: &Operator, call: &FlowCall<'_, F>) -> Result<Items<F>> {
+            match operator.name.as_str() {
+                $($name => $rule(call),)+
+                "Identity" => Ok(vec![call.input(0)?]),
+                _ => Err(unsupported!("a sequence or an empty optional as its input")),
+            }
+        }
+    };
+}
+
+operators! {
+    "ConcatFromSequence" sequence::concat,
+    "If" control::branch,
+    "Loop" control::repeat,
+    "Optional" sequence::optional,
+    "OptionalGetElement" sequence::optional_element,
+    "OptionalHasElement" sequence::has_element,
+    "Scan" control::scan,
+    "SequenceAt" sequence::element,
+    "SequenceConstruct" sequence::construct,
+    "SequenceEmpty" sequence::construct,
+    "SequenceErase" sequence::erase,
+    "SequenceInsert" sequence::insert,
+    "SequenceLength" sequence::length,
+    "SequenceMap" control::map,
+    "SplitToSequence" sequence::split,
+}
+
+pub(crate) fn handles(operator: &Operator) -> bool {
+    operator.domain.is_empty() && NAMES.contains(&operator.name.as_str())
+}
+
+impl<T> Item<T> {
+    pub(crate) fn tensor(self) -> Result<T> {
+        match self {
+            Self::Tensor(tensor) => Ok(tensor),
+            Self::Sequence(_) => Err(invalid!("expected a tensor, not a sequence")),
+            Self::Absent => Err(invalid!("expected a tensor, not an empty optional")),
+        }
+    }
+
+    fn sequence(self) -> Result<Vec<T>> {
+        if let Self::Sequence(tensors) = self { Ok(tensors) } else { Err(invalid!("expected a sequence")) }
+    }
+
+    pub(crate) fn try_map<U>(&self, mut convert: impl FnMut(&T) -> Result<U>) -> Result<Item<U>> {
+        Ok(match self {
+            Self::Tensor(tensor) => Item::Tensor(convert(tensor)?),
+            Self::Sequence(tensors) => Item::Sequence(tensors.iter().map(convert).collect::<Result<_>>()?),
+            Self::Absent => Item::Absent,
+        })
+    }
+}
+
+fn scalar<F: Flow>(flow: &F, value: impl ketch_ir::Element) -> Item<F::Tensor> {
+    Item::Tensor(flow.constant(Tensor::scalar(value)))
+}

@@ -1,0 +1,298 @@
+//! Segments: as many of a body's nodes as can be one graph, given what a run has reached.
+
+use ketch_ir::{Graph, Op, Origin, Scope, Sizes, Tensor, TensorType, Value};
+
+use crate::builder::Builder;
+use crate::context::Context;
+use crate::error::Signal;
+use crate::flow::Item;
+use crate::formula::{Formula, Probe};
+use crate::frame::{Frame, Walk};
+use crate::model::Node;
+use crate::{CustomRules, Error, History, Model, Result};
+
+/// The name of the input that a graph with random operators has: two `u64`, which differ for each run of it.
+pub const RANDOM_STATE: &str = "<random state>";
+
+/// Where a segment starts. The default is the start of the model.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Site {
+    /// The way to its body: each node that is entered, with the attribute unless it calls a function.
+    pub(crate) path: Vec<(usize, Option<&'static str>)>,
+    pub(crate) node: usize,
+}
+
+/// What a run has under a name.
+#[derive(Clone, Debug)]
+pub enum Found {
+    /// A tensor of this fixed type.
+    Tensor(TensorType),
+    /// Something that cannot be an input of a graph.
+    Other,
+    /// Nothing.
+    Nothing,
+}
+
+/// All that a run has when it reaches a site.
+pub trait Surroundings {
+    /// Looks a name up.
+    fn find(&self, name: &str) -> Found;
+
+    /// A tensor's elements. They are asked for only if they decide a shape, an attribute or a branch.
+    fn read(&self, name: &str) -> Result<Tensor>;
+}
+
+/// What the driver needs to know about a graph: which runs it serves, and what its outputs stand for.
+#[derive(Debug)]
+pub struct Segment {
+    inputs: Vec<(String, TensorType)>,
+    probes: Vec<Probe>,
+    /// The first node that it leaves.
+    pub(crate) end: usize,
+    /// Whether the body's outputs are all there after it.
+    pub(crate) is_last: bool,
+    is_whole: bool,
+    pub(crate) gives: Vec<(String, Item<Given>)>,
+}
+
+/// Where a tensor that outlives a segment comes from. Positions are among the graph's inputs or outputs.
+#[derive(Debug)]
+pub(crate) enum Given {
+    Output(usize),
+    /// Of an output, only as much along an axis as another one says.
+    Trimmed {
+        output: usize,
+        axis: usize,
+        count: usize,
+    },
+    Input(usize),
+    Constant(Tensor),
+    /// From sizes alone, so that the host need not wait for it.
+    Computed(Formula),
+}
+
+/// A segment with its graph.
+#[derive(Debug)]
+pub struct Section {
+    /// How it fits into the model.
+    pub segment: Segment,
+    /// It still has the shape arithmetic, as dead nodes. With no outputs, there is nothing to run.
+    pub graph: Graph,
+    /// The sizes that it saw, for later imports at this site.
+    pub seen: History,
+    /// What each of its nodes gives, in order, unless that is the same for all inputs.
+    pub node_outputs: Vec<NodeOutput>,
+}
+
+/// One output of one of the model's nodes.
+#[derive(Clone, Debug)]
+pub struct NodeOutput {
+    /// The node.
+    pub origin: Origin,
+    /// The output's name.
+    pub name: String,
+    /// Where the graph computes it.
+    pub value: Value,
+}
+
+impl Segment {
+    /// Whether its graph takes just the model's inputs, and gives its outputs.
+    pub fn is_whole(&self) -> bool {
+        self.is_whole
+    }
+
+    /// Whether it reaches the end of its body.
+    pub fn is_last(&self) -> bool {
+        self.is_last
+    }
+
+    /// Whether it gets at least as far as another from the same site.
+    pub fn reaches(&self, other: &Self) -> bool {
+        self.end >= other.end
+    }
+
+    /// The names of its graph's inputs.
+    pub fn inputs(&self) -> impl Iterator<Item = &str> {
+        self.inputs.iter().map(|(name, _)| name.as_str())
+    }
+
+    /// The names of those whose elements it depends on.
+    pub fn deciding_inputs(&self) -> impl Iterator<Item = &str> {
+        self.probes.iter().flat_map(|probe| probe.formula.inputs())
+    }
+
+    /// Its symbols' values in a run, unless something differs that it has as fixed. The guards are yet to be checked.
+    pub fn sizes_for(&self, surroundings: &dyn Surroundings) -> Result<Option<Sizes>> {
+        let mut sizes = Sizes::default();
+        for (name, ty) in self.inputs.iter().filter(|(name, _)| name != RANDOM_STATE) {
+            let Found::Tensor(found) = surroundings.find(name) else { return Ok(None) };
+            let is_alike = found.dtype == ty.dtype && found.shape.len() == ty.shape.len();
+            if !is_alike || !ty.shape.iter().zip(found.shape.iter()).all(|(dim, size)| sizes.bind(dim, size.hint())) {
+                return Ok(None);
+            }
+        }
+        for probe in &self.probes {
+            if !probe.holds(&mut sizes, surroundings)? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(sizes))
+    }
+}
+
+/// Imports the longest segment from a site. The sizes that differ from those in `history` are free in its graph.
+pub fn import_segment(
+    model: &Model,
+    rules: &CustomRules,
+    site: &Site,
+    surroundings: &dyn Surroundings,
+    history: &History,
+) -> Result<Section> {
+    let mut limit = usize::MAX;
+    loop {
+        let builder = Builder::new(Scope::default(), history.clone());
+        let walk = Walk::new(rules, &builder, surroundings, true);
+        let main = Frame::new(&walk, Context::main(model), None);
+        match resume(main, &site.path, site.node, &|frame| Importer { frame, site }.import(limit))? {
+            // The node that failed has left inputs and assumptions behind, which would narrow what the graph serves.
+            Err(node) => limit = node,
+            Ok(draft) => return Ok(draft.finish(builder)),
+        }
+    }
+}
+
+/// Calls `work` with the frame at the end of a path.
+fn resume<T>(
+    frame: Frame<'_>,
+    path: &[(usize, Option<&str>)],
+    start: usize,
+    work: &dyn Fn(&Frame<'_>) -> Result<T>,
+) -> Result<T> {
+    let Some((&(node, attribute), rest)) = path.split_first() else { return work(&frame.resumed_at(start)) };
+    let frame = frame.resumed_at(node);
+    let context = frame.context.inner(&frame.context.body.nodes[node], attribute)?;
+    resume(Frame::new(frame.walk, context, attribute.map(|_| &frame)), rest, start, work)
+}
+
+struct Importer<'a> {
+    frame: &'a Frame<'a>,
+    site: &'a Site,
+}
+
+#[derive(Default)]
+struct Draft {
+    end: usize,
+    is_last: bool,
+    is_whole: bool,
+    gives: Vec<(String, Item<Given>)>,
+    outputs: Vec<(String, Value)>,
+    node_outputs: Vec<NodeOutput>,
+}
+
+impl<'a> Importer<'a> {
+    /// Imports the nodes before `limit`, or gives the position of the first that needs a cut.
+    fn import(&self, limit: usize) -> Result<std::result::Result<Draft, usize>> {
+        let (Self { frame, site }, mut draft) = (self, Draft::default());
+        let (Walk { builder, padding, .. }, nodes) = (frame.walk, &frame.context.body.nodes);
+        let is_entry = **site == Site::default();
+        if is_entry {
+            frame.context.model.inputs.iter().try_for_each(|port| frame.operand(&port.name).map(drop))?;
+        }
+        draft.end = site.node;
+        while draft.end < limit.min(nodes.len()) && padding.borrow().is_none() {
+            let node = &nodes[draft.end];
+            builder.folder().can_cut = draft.end > site.node || frame.can_drive(node);
+            match frame.step_reading(node) {
+                Err(Error { signal: Some(Signal::Cut), .. }) if builder.folder().can_cut || is_identity(node) => {
+                    return Ok(Err(draft.end));
+                }
+                outcome => outcome?,
+            }
+            self.note_outputs(node, &mut draft.node_outputs)?;
+            draft.end += 1;
+        }
+        draft.is_last = draft.end == nodes.len() && padding.borrow().is_none();
+        let is_random = builder.graph().inputs().iter().any(|input| input.0 == RANDOM_STATE);
+        draft.is_whole = is_entry && draft.is_last && !is_random;
+        for name in self.names_to_give(&draft) {
+            let Some(item) = frame.operand(name)? else { continue };
+            let item = if draft.is_whole { Item::Tensor(item.tensor().map_err(|why| why.at(name))?) } else { item };
+            let given = item.try_map(|&value| self.give(name, value, &mut draft))?;
+            draft.gives.push((name.to_owned(), given));
+        }
+        Ok(Ok(draft))
+    }
+
+    fn note_outputs(&self, node: &Node, outputs: &mut Vec<NodeOutput>) -> Result<()> {
+        for name in &node.outputs {
+            if let Some(Item::Tensor(value)) = self.frame.operand(name)?
+                && self.frame.walk.builder.term(value).varies()
+            {
+                outputs.push(NodeOutput { origin: node.origin.clone(), name: name.clone(), value });
+            }
+        }
+        Ok(())
+    }
+
+    /// What later nodes need of this segment's, and the constants that the driver is about to need.
+    fn names_to_give(&self, draft: &Draft) -> Vec<&'a str> {
+        let body = self.frame.context.body;
+        let outputs = body.outputs.iter().map(|port| port.name.as_str());
+        if draft.is_whole {
+            return outputs.collect();
+        }
+        let made = body.nodes[self.site.node..draft.end].iter().flat_map(|node| &node.outputs).map(String::as_str);
+        let made = made.filter(|name| body.names.varies(name) && body.names.is_needed_from(name, draft.end));
+        let wanted: Vec<_> = match body.nodes.get(draft.end) {
+            _ if draft.is_last => outputs.collect(),
+            Some(node) if draft.end == self.site.node => node.inputs.iter().map(String::as_str).collect(),
+            _ => Vec::new(),
+        };
+        made.chain(wanted.into_iter().filter(|name| !self.frame.varies(name))).collect()
+    }
+
+    fn give(&self, name: &str, value: Value, draft: &mut Draft) -> Result<Given> {
+        let (Walk { builder, padding, .. }, is_whole) = (self.frame.walk, draft.is_whole);
+        let mut output = |name: &str, value: Value| {
+            let known = draft.outputs.iter().position(|output| output.1 == value).filter(|_| !is_whole);
+            known.unwrap_or_else(|| {
+                draft.outputs.push((name.to_owned(), value));
+                draft.outputs.len() - 1
+            })
+        };
+        if let Some(padding) = &*padding.borrow()
+            && let Some(&axis) = padding.axes.get(name)
+        {
+            return Ok(Given::Trimmed { output: output(name, value), axis, count: output("<count>", padding.count) });
+        }
+        let graph = builder.graph();
+        Ok(match &graph[value].op {
+            _ if is_whole => Given::Output(output(name, value)),
+            &Op::Input(position) => Given::Input(position),
+            Op::Constant(tensor) => Given::Constant(tensor.clone()),
+            _ => match builder.folder().formula(&graph, value)? {
+                Some(formula) if graph.scope().symbols().is_empty() => {
+                    Given::Constant(formula.evaluate(&Sizes::default(), &[])?)
+                }
+                Some(formula) => Given::Computed(formula),
+                None => Given::Output(output(name, value)),
+            },
+        })
+    }
+}
+
+/// The driver applies it to what is no tensor.
+fn is_identity(node: &Node) -> bool {
+    node.operator.domain.is_empty() && node.operator.name == "Identity"
+}
+
+impl Draft {
+    fn finish(self, builder: Builder) -> Section {
+        let (Self { end, is_last, is_whole, gives, outputs, node_outputs }, (mut graph, folder)) =
+            (self, builder.finish());
+        outputs.iter().for_each(|(name, value)| graph.add_output(name, *value));
+        let inputs = graph.inputs().iter().map(|(name, value)| (name.clone(), graph[*value].ty.clone())).collect();
+        let segment = Segment { inputs, probes: folder.probes, end, is_last, is_whole, gives };
+        Section { segment, graph, seen: folder.symbols.seen, node_outputs }
+    }
+}

@@ -1,0 +1,58 @@
+//! Running segment after segment with every tensor on the host.
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+
+use ketch_ir::{Sizes, Tensor};
+use ketch_onnx::{Held, Machine, Piece, Site, Surroundings};
+
+use super::Runner;
+use crate::segments::{lend, reclaim};
+use crate::variants::Chosen;
+use crate::{ErrorKind, Result};
+
+/// Is shown each site that a run reaches, every time.
+pub(crate) type Observer<'a> = &'a dyn Fn(&Site, &dyn Surroundings) -> Result<()>;
+
+struct HostMachine<'a> {
+    runner: RefCell<&'a mut Runner>,
+    observe: Observer<'a>,
+}
+
+pub(crate) fn drive(runner: &mut Runner, inputs: &[Tensor], observe: Observer<'_>) -> Result<Vec<Tensor>> {
+    let (model, machine) = (runner.variants.model.clone(), HostMachine { runner: RefCell::new(runner), observe });
+    let outputs = ketch_onnx::drive(&model.onnx, &machine, inputs.iter().cloned().map(Into::into).collect());
+    reclaim(outputs.and_then(|outputs| outputs.iter().map(|output| machine.read(output)).collect()))
+}
+
+impl Machine for HostMachine<'_> {
+    type Memory = Infallible;
+    type Compiled = Chosen;
+
+    fn find(&self, site: &Site, surroundings: &dyn Surroundings) -> ketch_onnx::Result<(Chosen, Sizes)> {
+        lend((self.observe)(site, surroundings).and_then(|()| self.runner.borrow().variants.find(site, surroundings)))
+    }
+
+    fn run(
+        &self,
+        chosen: &Chosen,
+        sizes: &Sizes,
+        inputs: &[Held<Infallible>],
+    ) -> ketch_onnx::Result<Vec<Held<Infallible>>> {
+        let inputs = inputs.iter().map(|input| self.read(input)).collect::<ketch_onnx::Result<Vec<_>>>()?;
+        let outputs = self.runner.borrow_mut().run(&chosen.0, sizes, &inputs);
+        Ok(lend(outputs)?.into_iter().map(Into::into).collect())
+    }
+
+    fn read(&self, tensor: &Held<Infallible>) -> ketch_onnx::Result<Tensor> {
+        tensor.on_host(|never| match *never {})
+    }
+
+    fn assemble(&self, _: &[Piece<'_, Infallible>], _: usize) -> ketch_onnx::Result<Infallible> {
+        lend(Err(ErrorKind::Internal.because("a tensor is not on the host")))
+    }
+
+    fn random_state(&self) -> [u64; 2] {
+        self.runner.borrow_mut().draw()
+    }
+}

@@ -1,0 +1,197 @@
+//! The compiled forms of a model's segments, and the choice among them.
+//!
+//! A site's first variant has fixed sizes. When another is needed, the sizes that have changed are left free in it, so
+//! that it serves all that meet its guards. Sizes that then recur get a better variant in the background.
+
+mod demand;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use ketch_ir::{Guard, Sizes};
+use ketch_onnx::{History, Section, Segment, Site, Surroundings};
+
+use self::demand::{Demand, Wish, distance};
+use crate::backend::Backend;
+use crate::dump::Dump;
+use crate::program::Program;
+use crate::segments::{Snapshot, import, reclaim};
+use crate::{ErrorKind, Model, Options, Result};
+
+/// How many variants of a site stay compiled, besides those that were prepared. They share their weights.
+const MOST_VARIANTS: usize = 16;
+
+/// A segment, compiled.
+pub(crate) struct Variant {
+    pub(crate) segment: Segment,
+    /// None if it has nothing to compute.
+    pub(crate) program: Option<Program>,
+    /// The sizes that it was built for.
+    pub(crate) hints: Sizes,
+    guards: Vec<Guard>,
+    /// When it was last used, by its engine's clock. One that was prepared is never forgotten.
+    used: AtomicUsize,
+}
+
+impl Drop for Variant {
+    fn drop(&mut self) {
+        if let Some(Program::Gpu(program)) = &self.program {
+            program.retire();
+        }
+    }
+}
+
+/// A variant, as the driver holds it.
+pub(crate) struct Chosen(pub(crate) Arc<Variant>);
+
+impl AsRef<Segment> for Chosen {
+    fn as_ref(&self) -> &Segment {
+        &self.0.segment
+    }
+}
+
+/// What is known about one site.
+#[derive(Default)]
+struct Shelf {
+    variants: Vec<Arc<Variant>>,
+    history: History,
+    demand: Demand,
+}
+
+pub(crate) struct Variants {
+    pub(crate) model: Model,
+    pub(crate) backend: Backend,
+    pub(crate) options: Options,
+    shelves: Mutex<HashMap<Site, Shelf>>,
+    clock: AtomicUsize,
+    compiled: AtomicUsize,
+    background: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Variants {
+    pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
+        let (backend, (shelves, clock, compiled, background)) = (Backend::open(options)?, Default::default());
+        Ok(Self { model: model.clone(), backend, options: options.clone(), shelves, clock, compiled, background })
+    }
+
+    /// No lock is held for long: while it waits for rayon, a thread may take up another run of this engine.
+    fn shelves(&self) -> MutexGuard<'_, HashMap<Site, Shelf>> {
+        self.shelves.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Compiles a first segment that stays for the life of the engine.
+    pub(crate) fn prepare(&self, section: Section) -> Result<Arc<Variant>> {
+        let variant = self.add(&Site::default(), section, true)?;
+        variant.used.store(usize::MAX, Ordering::Relaxed);
+        Ok(variant)
+    }
+
+    /// The variant that suits a run best, which is compiled if there is none.
+    pub(crate) fn find(self: &Arc<Self>, site: &Site, surroundings: &dyn Surroundings) -> Result<(Chosen, Sizes)> {
+        let known = self.shelves().get(site).map(|shelf| shelf.variants.clone()).unwrap_or_default();
+        let (is_first, mut candidates) = (known.is_empty(), Vec::new());
+        for variant in known {
+            if let Some(sizes) = reclaim(variant.segment.sizes_for(surroundings))? {
+                let is_exact = sizes.0.is_empty();
+                candidates.push((variant, sizes));
+                if is_exact {
+                    break;
+                }
+            }
+        }
+        candidates.sort_by_key(|(variant, sizes)| (distance(&variant.hints, sizes), sizes.0.len()));
+        let Some((variant, sizes)) = candidates.into_iter().find(|(variant, sizes)| sizes.meet(&variant.guards)) else {
+            let section = reclaim(import(&self.model, &self.options, site, surroundings, &self.history(site)))?;
+            let variant = self.add(site, section, is_first)?;
+            let sizes = variant.hints.clone();
+            return Ok((Chosen(variant), sizes));
+        };
+        variant.used.fetch_max(self.clock.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
+        if !sizes.0.is_empty() && variant.program.is_some() {
+            let is_on_gpu = matches!(self.backend, Backend::Gpu(_));
+            let wish = self.shelves().get_mut(site).and_then(|shelf| shelf.demand.note(&variant, &sizes, is_on_gpu));
+            wish.map_or(Ok(()), |wish| self.start_improving(site, &variant, surroundings, wish))?;
+        }
+        Ok((Chosen(variant), sizes))
+    }
+
+    /// The reference takes each shape by itself, so that it can check the others.
+    fn history(&self, site: &Site) -> History {
+        let shelves = self.shelves();
+        let shelf = shelves.get(site).filter(|_| !matches!(self.backend, Backend::Ref));
+        shelf.map(|shelf| shelf.history.clone()).unwrap_or_default()
+    }
+
+    fn add(&self, site: &Site, Section { segment, graph, seen, .. }: Section, may_tune: bool) -> Result<Arc<Variant>> {
+        let scope = graph.scope().clone();
+        let compile = || {
+            let types: Vec<_> = graph.inputs().iter().map(|(_, input)| graph[*input].ty.to_string()).collect();
+            tracing::debug!("compiling {} nodes at {site:?} for {types:?}, where {:?}", graph.len(), scope.symbols());
+            let dump = Dump::numbered(self.options.dump.as_deref(), self.compiled.fetch_add(1, Ordering::Relaxed));
+            self.backend.compile(graph.clone(), &dump, may_tune)
+        };
+        let program = (!graph.outputs().is_empty()).then(compile).transpose()?;
+        // Only now has every pass said what it assumes.
+        let (hints, guards, used) = (Sizes::hinted(&scope), scope.guards(), self.clock.load(Ordering::Relaxed).into());
+        tracing::trace!("assuming {}", guards.iter().map(Guard::to_string).collect::<Vec<_>>().join(", "));
+        let variant = Arc::new(Variant { segment, program, hints, guards, used });
+
+        let mut shelves = self.shelves();
+        let Shelf { variants, history, .. } = shelves.entry(site.clone()).or_default();
+        history.extend(seen);
+        let ages = variants.iter().map(|variant| variant.used.load(Ordering::Relaxed)).zip(0..);
+        let ages: Vec<_> = ages.filter(|&(used, _)| used < usize::MAX).collect();
+        if let Some(&(_, oldest)) = ages.iter().min().filter(|_| ages.len() >= MOST_VARIANTS) {
+            variants.remove(oldest);
+        }
+        variants.push(variant.clone());
+        Ok(variant)
+    }
+
+    /// Starts compiling for a wish, unless something else is being compiled in the background.
+    fn start_improving(
+        self: &Arc<Self>,
+        site: &Site,
+        serving: &Arc<Variant>,
+        surroundings: &dyn Surroundings,
+        wish: Wish,
+    ) -> Result<()> {
+        let snapshot = Snapshot::new(&serving.segment, surroundings)?;
+        let mut background = self.background.lock().unwrap_or_else(PoisonError::into_inner);
+        if background.as_ref().is_some_and(|thread| !thread.is_finished()) {
+            return Ok(());
+        }
+        self.shelves().entry(site.clone()).or_default().demand.grant(wish.clone());
+        let (all, site, serving) = (self.clone(), site.clone(), serving.clone());
+        let improve = move || {
+            let history = if wish.is_exact() { History::default() } else { all.history(&site) };
+            let outcome =
+                reclaim(import(&all.model, &all.options, &site, &snapshot, &history)).and_then(|section| match section
+                    .segment
+                    .reaches(&serving.segment)
+                {
+                    true => all.add(&site, section, false),
+                    false => Err(ErrorKind::Unsupported.because("the segment would be shorter")),
+                });
+            // Runs go on with the variant that they have.
+            _ = outcome.inspect_err(|why| tracing::debug!("not compiling for recurring sizes: {why}"));
+        };
+        *background = thread::Builder::new().name("ketch-compile".to_owned()).spawn(improve).ok();
+        Ok(())
+    }
+
+    /// Waits for the background, which must not be inside a compiler or a driver when the process ends.
+    pub(crate) fn finish(&self) {
+        let background = self.background.lock().unwrap_or_else(PoisonError::into_inner).take();
+        _ = background.map(JoinHandle::join);
+    }
+
+    /// Frees the variants that were not prepared, and says whether there were any.
+    pub(crate) fn forget(&self) -> bool {
+        let is_spare = |variant: &mut Arc<Variant>| variant.used.load(Ordering::Relaxed) < usize::MAX;
+        let forget = |shelf: &mut Shelf| shelf.variants.extract_if(.., is_spare).count();
+        self.shelves().values_mut().map(forget).sum::<usize>() > 0
+    }
+}
