@@ -22,6 +22,7 @@ mod order;
 mod plans;
 mod random;
 mod recurrent;
+mod sizes;
 mod suppress;
 
 use ketch_device::Device;

@@ -11,6 +11,7 @@ use crate::integers::{integer_layers, quantized_network};
 use crate::layers::{LAYERS, layer};
 use crate::optimized;
 use crate::order::{scan_graphs, scatter_graph, sort_graphs};
+use crate::sizes::varying_layers;
 use crate::suppress::suppress_graph;
 
 fn compiles_for(arch: &str) {
@@ -21,6 +22,7 @@ fn compiles_for(arch: &str) {
         .into_iter()
         .chain([quantized_network(), gated_layer(), caches(1), caches(5)])
         .chain(plain_attentions())
+        .chain(varying_layers())
         .chain(recurrent_layers());
     let cases = LAYERS.iter().map(|text| layer(text)).chain(random).chain(others).map(|case| case.graph);
     let scatters = [DType::F16, DType::I8, DType::F64].map(|dtype| scatter_graph(dtype, "add", 12));
