@@ -174,9 +174,8 @@ impl<'s, 'a, 'g> Fused<'s, 'a, 'g> {
             Coordinate::Index(position) => {
                 let indices = indices[position];
                 let index = self.value(indices, &broadcast_coordinates(at, graph.shape(indices), walked), conditions);
-                let (status, fault) =
-                    self.source.memory.fault(format!("{}: an index is out of range", graph[value].origin));
-                let (status, used) = (self.source.pointer(status, DType::U32), self.source.condition(conditions));
+                let [status, fault] = self.source.fault(format!("{}: an index is out of range", graph[value].origin));
+                let used = self.source.condition(conditions);
                 let text =
                     format!("checked_index({}, {}, {used}, {status}, {fault})", index.text, self.source.size(size));
                 self.computed_index(text, index.varies || conditions.iter().any(|within| within.0.varies()), size)

@@ -137,8 +137,16 @@ impl<'a, 'g> Source<'a, 'g> {
         self.pointer(region.buffer, dtype)
     }
 
+    /// Spells the status word, and the number that reports this message in it. The number is an argument, so that
+    /// layers which differ only in their names share a kernel.
+    pub fn fault(&mut self, message: String) -> [String; 2] {
+        let (status, number) = self.memory.fault(message);
+        [self.pointer(status, DType::U32), self.argument(Argument::Size(number.into()), "u64")]
+    }
+
     fn argument(&mut self, argument: Argument, declared: &str) -> String {
-        let position = self.arguments.iter().position(|(known, _)| *known == argument).unwrap_or_else(|| {
+        let is_known = |(known, ty): &(Argument, String)| *known == argument && ty == declared;
+        let position = self.arguments.iter().position(is_known).unwrap_or_else(|| {
             self.arguments.push((argument, declared.to_owned()));
             self.arguments.len() - 1
         });

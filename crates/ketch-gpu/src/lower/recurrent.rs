@@ -76,11 +76,11 @@ impl Lowering<'_> {
         define_cell(&mut source, cell, backward, activations);
         source.define("Number", computed_type(dtype));
         source.define("CLIP", float(clip));
-        let (status, fault) = source.memory.fault(format!("{}: a sequence's length is out of range", node.origin));
-        let status = source.pointer(status, DType::U32);
+        let [status, fault] = source.fault(format!("{}: a sequence's length is out of range", node.origin));
+        source.define("FAULT", fault);
         source.define("STATUS", status);
         source.define_sizes(&[("STEPS", &steps), ("SEQUENCES", sequences)]);
-        source.define_counts(&[("FAULT", fault), ("STATE_SIZE", size), ("SPREAD", share.is_spread.into())]);
+        source.define_counts(&[("STATE_SIZE", size), ("SPREAD", share.is_spread.into())]);
         source.define_counts(&[("TEAM", share.team), ("BATCH", share.batch)]);
         source.define_counts(&[("WIDTH", share.width), ("HELD", share.held)]);
         let mut numbers = cell.gates() * share.batch * units;

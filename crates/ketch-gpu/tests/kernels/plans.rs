@@ -1,7 +1,7 @@
 //! What fusion, layout and precision make of small graphs. Each plan is also run, to show that it is right.
 
 use ketch_device::Device;
-use ketch_gpu::plan::{BufferKind, Plan, Work};
+use ketch_gpu::plan::{BufferKind, Plan};
 use ketch_gpu::{Precision, lower};
 use ketch_ir::{DType, Tensor};
 use ketch_testing::Case;
@@ -101,22 +101,20 @@ fn a_backward_slice_of_a_reshape_is_addressed_rightly() {
 }
 
 #[test]
-fn kernels_serve_other_values_of_a_free_dimension() {
-    let sources = |length: usize| {
-        let text = format!(
-            r#"dim n = {length}
-               %x = input "x" : f32[n,64]
-               %t = tanh %x : f32[n,64]
-               %y = normalize %t axes=[1] center=true epsilon=1e-5 : f32[n,64]
-               output "y" = %y"#
-        );
-        let (device, case) = (sim(), Case::from_text(&text));
-        let plan = lower(&case.graph, &settings(&device, Precision::F32)).unwrap();
-        case.check(|case| run_plan(&device, plan.clone(), &case.inputs));
-        let source = |work: &Work| if let Work::Kernel(launch) = work { Some(launch.kernel.clone()) } else { None };
-        plan.steps.iter().map(|step| source(&step.work)).collect::<Vec<_>>()
-    };
-    assert_eq!(sources(21), sources(37));
+fn layers_that_report_different_faults_share_a_kernel() {
+    let mut case = Case::from_text(
+        r#"%x = input "x" : f32[10,4]
+           %i = input "i" : i64[2,1]
+           %j = input "j" : i64[2,1]
+           %y = gather %x, %i sources=[index0,axis1] : f32[2,4] from "first"
+           %z = gather %x, %j sources=[index0,axis1] : f32[2,4] from "second"
+           output "y" = %y
+           output "z" = %z"#,
+    );
+    let plan = lower(&case.graph, &settings(&sim(), Precision::F32)).unwrap();
+    assert_eq!(plan.steps[0].launch().unwrap().kernel, plan.steps[1].launch().unwrap().kernel);
+    case.inputs[2] = Tensor::new(&[2, 1], &[0, 10i64]).unwrap();
+    assert_eq!(run_plan(&sim(), plan, &case.inputs).unwrap_err().to_string(), "second: an index is out of range");
 }
 
 #[test]
