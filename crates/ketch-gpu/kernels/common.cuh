@@ -170,6 +170,9 @@ DEVICE float lesser(float a, float b) { return min_or_nan(a, b); }
 template <class T> DEVICE T shift_left(T a, T b) { return (u64)b < 8 * sizeof(T) ? (T)((u64)a << b) : 0; }
 template <class T> DEVICE T shift_right(T a, T b) { return (u64)b < 8 * sizeof(T) ? a >> b : a < 0 ? -1 : 0; }
 
+// The byte becomes the low bits of 2^23, which is several times as quick as the instruction that converts it.
+DEVICE float float_of_byte(u8 x) { return float_of(0x4b000000u | x) - 0x1p23f; }
+
 template <class Float> DEVICE i64 truncate_signed(Float x) {
     return x != x ? 0 : x >= (Float)0x1p63 ? 0x7fffffffffffffff : x <= (Float)-0x1p63 ? (i64)(1ull << 63) : (i64)x;
 }

@@ -78,6 +78,7 @@ fn cast(from: DType, to: DType, x: &str) -> String {
     match to {
         DType::Bool => format!("{x} != 0"),
         DType::F16 | DType::Bf16 => format!("widen(narrow<{to}>((float){x}))"),
+        DType::F32 if from == DType::U8 => format!("float_of_byte({x})"),
         DType::U64 if from.is_float() => format!("truncate_unsigned({x})"),
         _ if from.is_float() && to.is_integer() => format!("({to})truncate_signed({x})"),
         _ => format!("({}){x}", computed_type(to)),

@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
-use ketch_ir::{Binary, Compare, DType, Error, Graph, Node, Op, PadMode, Pool, Reduce, Result, Shape, Tensor, Value};
+use ketch_ir::{
+    Binary, Compare, DType, Error, Graph, Node, Op, PadMode, Pool, Reduce, Result, Shape, Tensor, Unary, Value,
+};
 
 use super::contraction::Contraction;
-use super::{attention, attention_plain, decoding, integer};
+use super::{attention, attention_plain, codes, decoding, integer};
 use crate::emit::scalar::identity;
 use crate::settings::{Libraries, Settings};
 
@@ -20,6 +22,7 @@ pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
         if !matches!(node.op, Op::Custom(_)) && inputs.iter().any(|&input| is_empty(graph.shape(input))) {
             return without_empty_operands(graph, node, inputs);
         }
+        let unchanged = |graph: &mut Graph| graph.push(node.op.clone(), inputs, node.ty.clone());
         match node.op {
             Op::Attention { scale }
                 if !attention::has_kernel(graph, inputs, settings)
@@ -28,18 +31,22 @@ pub fn expand(graph: &Graph, settings: &Settings) -> Result<Graph> {
                 spelled_attention(graph, inputs, scale)
             }
             Op::MatMul | Op::Conv { .. } if node.ty.dtype == DType::I32 && settings.has_byte_matrices() => {
-                let wide = graph.push(node.op.clone(), inputs, node.ty.clone())?;
+                let wide = unchanged(graph)?;
                 if Contraction::new(graph, wide).is_thin() {
                     return Ok(wide);
                 }
                 Ok(integer::with_byte_operands(graph, wide, settings.libraries == Libraries::Always)?.unwrap_or(wide))
             }
             Op::MatMul if node.ty.dtype == DType::F32 && settings.libraries != Libraries::Always => {
-                let product = graph.push(Op::MatMul, inputs, node.ty.clone())?;
+                let product = unchanged(graph)?;
                 Ok(decoding::with_norm_deferred(graph, product)?.unwrap_or(product))
             }
             Op::Reduce(reduce @ (Reduce::Max | Reduce::Min), ref axes) => extreme(graph, reduce, inputs[0], axes),
-            _ => graph.push(node.op.clone(), inputs, node.ty.clone()),
+            Op::Unary(Unary::Floor) => codes::floor_as_shift(graph, inputs[0])?.map_or_else(|| unchanged(graph), Ok),
+            Op::Binary(Binary::Sub) if node.ty.dtype == DType::F32 => {
+                codes::difference_as_mask(graph, inputs[0], inputs[1])?.map_or_else(|| unchanged(graph), Ok)
+            }
+            _ => unchanged(graph),
         }
     })?;
     rebuilt(&expanded, &|graph, node, inputs| graph.push(node.op.clone(), inputs, node.ty.clone()))

@@ -22,7 +22,10 @@ fn packed_weights(name: &str) -> String {
                   %N2 = broadcast %N1 : f32[3,16,2,40]
                   %N3 = mul %N2, %places : f32[3,16,2,40]
                   %N4 = floor %N3 : f32[3,16,2,40]
-                  %N5 = rem %N4, %radix : f32[3,16,2,40]
+                  %Na = mul %N4, %inverse : f32[3,16,2,40]
+                  %Nb = floor %Na : f32[3,16,2,40]
+                  %Nc = mul %Nb, %radix : f32[3,16,2,40]
+                  %N5 = sub %N4, %Nc : f32[3,16,2,40]
                   %N6 = input "wN scales" : f32[3,1,1,40]
                   %N7 = broadcast %N6 : f32[3,16,2,40]
                   %N8 = mul %N5, %N7 : f32[3,16,2,40]
@@ -36,6 +39,8 @@ pub fn gated_layer() -> Case {
            %places = broadcast %p : f32[3,16,2,40]
            %r = constant [16] : f32[1,1,1,1]
            %radix = broadcast %r : f32[3,16,2,40]
+           %i = constant [0.0625] : f32[1,1,1,1]
+           %inverse = broadcast %i : f32[3,16,2,40]
            {}
            {}
            %x = input "x" : f32[1,1,96]
@@ -64,7 +69,12 @@ fn a_gated_layer_is_one_kernel(device: &Device) {
     for precision in [Precision::F32, Precision::F16] {
         let plan = lower(&case.graph, &settings(device, precision)).unwrap();
         assert_eq!(entries(&plan), ["reduce"]);
-        assert_eq!(plan.steps[0].launch().unwrap().kernel.source.matches("Pack<u8, 4>").count(), 2);
+        let source = &plan.steps[0].launch().unwrap().kernel.source;
+        assert_eq!(
+            ["Pack<u8, 4>", "floorf(", "(u8)15ull"].map(|text| source.matches(text).count()),
+            [2, 0, 2],
+            "{source}"
+        );
         case.clone().stored_as(storage(precision)).check(|case| run_plan(device, plan, &case.inputs));
     }
 }
