@@ -7,6 +7,7 @@ use super::{Lowering, vector_width};
 use crate::emit::Geometry;
 use crate::emit::scalar::computed_type;
 use crate::fuse::Group;
+use crate::fuse::twins::is_weights;
 use crate::plan::{Cost, Step};
 
 const KERNEL: &str = include_str!("../../kernels/product_plain.cu");
@@ -19,7 +20,8 @@ impl Lowering<'_> {
         let (graph, settings) = (self.graph, self.memory.settings);
         let mut staged = Vec::new();
         for (value, inner) in [Side::Left, Side::Right].map(|side| product.operand(side)) {
-            if self.memory.fusion.costs[value.index()] > MOST_RECOMPUTED {
+            // Unpacking weights costs a tile little, and storing them would take many times their room.
+            if self.memory.fusion.costs[value.index()] > MOST_RECOMPUTED && !is_weights(graph, value) {
                 staged.push(self.stage(value, graph.dtype(value), inner));
             }
         }

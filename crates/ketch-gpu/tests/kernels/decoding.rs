@@ -10,6 +10,7 @@ use crate::{entries, run, run_plan, settings, storage};
 
 on_every_device!(
     a_gated_layer_is_one_kernel,
+    a_prompt_leaves_weights_packed,
     attention_is_one_kernel,
     a_growing_cache_takes_one_kernel,
     caches_change_in_place
@@ -33,7 +34,7 @@ fn packed_weights(name: &str) -> String {
     text.replace('N', name)
 }
 
-pub fn gated_layer() -> Case {
+pub fn gated_layer(steps: usize) -> Case {
     let text = format!(
         r#"%p = constant [1, 0.0625] : f32[1,1,2,1]
            %places = broadcast %p : f32[3,16,2,40]
@@ -43,14 +44,14 @@ pub fn gated_layer() -> Case {
            %inverse = broadcast %i : f32[3,16,2,40]
            {}
            {}
-           %x = input "x" : f32[1,1,96]
-           %gain = input "wgain" : f32[1,1,96]
-           %n = normalize %x axes=[2] center=false epsilon=0.01 : f32[1,1,96]
-           %h = mul %n, %gain : f32[1,1,96]
-           %a = matmul %h, %gate : f32[1,1,40]
-           %s = sigmoid %a : f32[1,1,40]
-           %b = matmul %h, %up : f32[1,1,40]
-           %y = mul %s, %b : f32[1,1,40]
+           %x = input "x" : f32[1,{steps},96]
+           %gain = input "wgain" : f32[1,{steps},96]
+           %n = normalize %x axes=[2] center=false epsilon=0.01 : f32[1,{steps},96]
+           %h = mul %n, %gain : f32[1,{steps},96]
+           %a = matmul %h, %gate : f32[1,{steps},40]
+           %s = sigmoid %a : f32[1,{steps},40]
+           %b = matmul %h, %up : f32[1,{steps},40]
+           %y = mul %s, %b : f32[1,{steps},40]
            output "y" = %y"#,
         packed_weights("gate"),
         packed_weights("up")
@@ -65,7 +66,7 @@ pub fn gated_layer() -> Case {
 }
 
 fn a_gated_layer_is_one_kernel(device: &Device) {
-    let case = gated_layer();
+    let case = gated_layer(1);
     for precision in [Precision::F32, Precision::F16] {
         let plan = lower(&case.graph, &settings(device, precision)).unwrap();
         assert_eq!(entries(&plan), ["reduce"]);
@@ -75,6 +76,15 @@ fn a_gated_layer_is_one_kernel(device: &Device) {
             [2, 0, 2],
             "{source}"
         );
+        case.clone().stored_as(storage(precision)).check(|case| run_plan(device, plan, &case.inputs));
+    }
+}
+
+fn a_prompt_leaves_weights_packed(device: &Device) {
+    let case = gated_layer(21);
+    for (precision, product) in [(Precision::F32, "product_plain"), (Precision::F16, "product")] {
+        let plan = lower(&case.graph, &settings(device, precision)).unwrap();
+        assert_eq!(entries(&plan), ["normalize", product, product]);
         case.clone().stored_as(storage(precision)).check(|case| run_plan(device, plan, &case.inputs));
     }
 }

@@ -20,7 +20,7 @@ fn compiles_for(arch: &str) {
     let random = (0..8).map(|seed| Case::random(seed, &Recipe::default()));
     let others = integer_layers()
         .into_iter()
-        .chain([quantized_network(), gated_layer(), caches(1), caches(5)])
+        .chain([quantized_network(), gated_layer(1), gated_layer(21), caches(1), caches(5)])
         .chain(plain_attentions())
         .chain(varying_layers())
         .chain(recurrent_layers());
