@@ -4,6 +4,8 @@ use std::fmt;
 
 use ketch_ir::DType;
 
+use crate::Arch;
+
 /// Every operand of a routine starts at a multiple of this many bytes.
 pub const OPERAND_ALIGNMENT: usize = 16;
 
@@ -37,8 +39,8 @@ pub struct Routine {
 }
 
 /// Images are `[batch, channels, spatial...]`, and they and their filters lie densely with axis 1 innermost.
-/// Sums are float32, or float64 for float64, and operands are never rounded to a shorter type. A product may
-/// also take int8 and give exact int32 sums.
+/// Sums are float32, or float64 for float64, and operands are never rounded to a shorter type. A product or a
+/// convolution may also take int8 and give exact int32 sums.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
     /// `[batch, rows, depth]` times `[batch, depth, columns]`.
@@ -226,7 +228,14 @@ impl Routine {
         if self.operation == Operation::Product { Library::Products } else { Library::Windows }
     }
 
-    /// Whether its sizes agree, and it keeps to the types, layouts and epilogues that libraries take.
+    /// Whether the libraries of an architecture's vendor take it.
+    pub fn suits(&self, arch: Arch) -> bool {
+        // MIOpen has no float64, and cuDNN does not give a convolution's exact integer sums.
+        let lacking = if arch.is_amd() { DType::F64 } else { DType::I8 };
+        self.is_supported() && (self.library() == Library::Products || self.input.dtype != lacking)
+    }
+
+    /// Whether its sizes agree, and it keeps to the types, layouts and epilogues that some vendor's libraries take.
     pub fn is_supported(&self) -> bool {
         let Self { operation, input, weights, epilogue, result } = self;
         let widens = *operation == Operation::Product && input.dtype.bytes() == 2 && result.dtype == DType::F32;
@@ -238,7 +247,9 @@ impl Routine {
             && (input.dtype != DType::F64
                 || !matches!(operation, Operation::Convolution(_) | Operation::TransposedConvolution(_)))
             && (result.dtype == input.dtype || widens);
-        (takes_floats || self.multiplies_bytes())
+        let convolves_bytes = matches!(operation, Operation::Convolution(_))
+            && (input.dtype, result.dtype, epilogue) == (DType::I8, DType::I32, &Epilogue::default());
+        (takes_floats || convolves_bytes || self.multiplies_bytes())
             && [input].into_iter().chain(weights).all(is_operand)
             && [result].into_iter().chain(&epilogue.addend).all(is_result)
             && self.sizes_agree()

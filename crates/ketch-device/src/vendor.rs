@@ -31,8 +31,8 @@ pub struct Call<'a> {
     pub addresses: Operands<usize>,
 }
 
-fn require_supported(routine: &Routine) -> Result<()> {
-    ensure!(routine.is_supported(), "no vendor library takes the {routine}");
+fn require_supported(device: &Device, routine: &Routine) -> Result<()> {
+    ensure!(routine.suits(device.facts().arch), "no vendor library takes the {routine}");
     Ok(())
 }
 
@@ -57,7 +57,7 @@ impl Device {
     /// Each has been run once, on memory that is freed again. Some refusals come only then, and so does the set-up
     /// that a library may not do while a graph is captured.
     pub fn algorithms(&self, routine: &Routine, most: usize) -> Result<Vec<Algorithm>> {
-        require_supported(routine)?;
+        require_supported(self, routine)?;
         let proposed = self.backend().algorithms(self, routine)?;
         let Operands { input, weights, bias, addend, result, .. } = routine.extents(0);
         let zeros = self.allocate(MemoryKind::Device, input.max(weights).max(bias).max(addend))?;
@@ -94,7 +94,7 @@ impl Stream {
     /// The algorithm is this device's for this routine. Each operand's memory spans [`Routine::extents`] and stays
     /// valid until the call has run. The result and the workspace overlap no other, and nothing races with the call.
     pub unsafe fn call(&self, call: &Call<'_>) -> Result<()> {
-        require_supported(call.routine)?;
+        require_supported(self.device(), call.routine)?;
         let extents = call.routine.extents(call.algorithm.workspace_bytes).named();
         let alignments = Operands { workspace: WORKSPACE_ALIGNMENT, ..Operands::default().map(|()| OPERAND_ALIGNMENT) };
         for (((name, bytes), (_, address)), (_, alignment)) in

@@ -2,8 +2,8 @@
 
 use half::{bf16, f16};
 use ketch_device::{
-    Algorithm, Call, Device, Epilogue, MemoryKind, Operands, Operation, Result, Routine, Sliding, Strided, Waiting,
-    on_each_device,
+    Algorithm, Call, Device, Epilogue, MemoryKind, Operands, Operation, Result, Routine, Simulation, Sliding, Strided,
+    Waiting, on_each_device,
 };
 use ketch_ir::{DType, Tensor};
 
@@ -75,6 +75,16 @@ fn byte_products() -> [Routine; 3] {
     })
 }
 
+fn byte_convolutions() -> impl Iterator<Item = Routine> {
+    let as_bytes = |mut routine: Routine| {
+        [&mut routine.input].into_iter().chain(&mut routine.weights).for_each(|operand| operand.dtype = DType::I8);
+        routine.result.dtype = DType::I32;
+        routine
+    };
+    let convolves = |routine: &Routine| matches!(routine.operation, Operation::Convolution(_));
+    routines(DType::F32).into_iter().filter(convolves).map(as_bytes)
+}
+
 fn encode(dtype: DType, number: f64) -> Vec<u8> {
     match dtype {
         DType::F16 => f16::from_f64(number).to_le_bytes().to_vec(),
@@ -132,10 +142,10 @@ fn relative_error(actual: &[f64], expected: &[f64]) -> f64 {
 
 /// The limits allow a few roundings to the result's type. TF32 or 16-bit sums would exceed them.
 fn every_algorithm_agrees_with_the_stand_in(device: &Device) {
-    let (sim, mut failures, mut runs) = (Device::sim(Default::default()), Vec::new(), 0);
-    for routine in
-        [DType::F32, DType::F16, DType::Bf16, DType::F64].into_iter().flat_map(routines).chain(byte_products())
-    {
+    let arch = device.facts().arch;
+    let (sim, mut failures, mut runs) = (Device::sim(Simulation::of(arch)), Vec::new(), 0);
+    let floats = [DType::F32, DType::F16, DType::Bf16, DType::F64].into_iter().flat_map(routines);
+    for routine in floats.chain(byte_products()).chain(byte_convolutions()).filter(|routine| routine.suits(arch)) {
         let expected = run(&sim, &routine, &sim.algorithms(&routine, 1).unwrap()[0], scattered).unwrap();
         let limit = match routine.result.dtype {
             DType::F16 => 1e-3,

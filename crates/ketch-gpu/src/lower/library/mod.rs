@@ -4,7 +4,7 @@ mod epilogue;
 mod operand;
 
 use epilogue::Ending;
-use ketch_device::{Epilogue, Operands, Operation, Routine, Sliding, Strided};
+use ketch_device::{Arch, Epilogue, Operands, Operation, Routine, Sliding, Strided};
 use ketch_ir::{DType, Graph, Op, Pool, Tensor, Value, Window};
 use operand::{Form, Operand};
 
@@ -97,11 +97,11 @@ impl Task {
     }
 
     /// The routine on dense operands of `dtype`, if a library takes it.
-    fn routine(&self, dtype: DType, epilogue: &Epilogue, result: Strided) -> Option<Routine> {
+    fn routine(&self, arch: Arch, dtype: DType, epilogue: &Epilogue, result: Strided) -> Option<Routine> {
         let mut layouts = self.operands.iter().map(|(_, form)| form.dense(dtype));
         let (input, weights) = (layouts.next()??, layouts.next().flatten());
         let routine = Routine { operation: self.operation.clone(), input, weights, epilogue: epilogue.clone(), result };
-        routine.is_supported().then_some(routine)
+        routine.suits(arch).then_some(routine)
     }
 }
 
@@ -157,7 +157,7 @@ impl Lowering<'_> {
         let ending = self.fused_ending(group, &task.result)?;
         let is_pool = task.operands.len() == 1;
         let dtype = if is_pool { ending.result.layout.dtype } else { self.factor_type(self.graph.dtype(group.root)) };
-        let routine = task.routine(dtype, &ending.epilogue, ending.result.layout.clone())?;
+        let routine = task.routine(self.memory.settings.arch, dtype, &ending.epilogue, ending.result.layout.clone())?;
         self.calls(task, routine, ending, may_stage)
     }
 
@@ -168,9 +168,10 @@ impl Lowering<'_> {
             Operation::Product => (self.factor_type(declared), widened(declared)),
             Operation::MaxPool(_) => [self.memory.storage_type(task.operands[0].0); 2].into(),
             Operation::SumPool(_) => [widened(declared); 2].into(),
+            _ if declared == DType::I32 => (DType::I8, declared),
             _ => [self.factor_type(declared); 2].into(),
         };
-        let routine = task.routine(from, &Epilogue::default(), task.result.dense(to)?)?;
+        let routine = task.routine(self.memory.settings.arch, from, &Epilogue::default(), task.result.dense(to)?)?;
         let sums = self.memory.scratch(root, to, task.result.inner);
         let result = task.result.filling(self.whole(&sums), to)?;
         let ending = Ending { epilogue: Epilogue::default(), bias: None, addend: None, result };
