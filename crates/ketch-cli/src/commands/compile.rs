@@ -15,9 +15,9 @@ use crate::report::{Report, bytes};
 pub struct Compile {
     /// An .onnx file, or a saved .ketch engine
     model: PathBuf,
-    /// The engine to write
-    #[arg(short, long, value_name = "FILE.ketch")]
-    output: PathBuf,
+    /// The engine to write, which may be left out with --dump
+    #[arg(short, long, value_name = "FILE.ketch", required_unless_present = "dump")]
+    output: Option<PathBuf>,
     /// Set or override an input's shape, such as images=1x3x320x320
     #[arg(long, value_name = "NAME=SHAPE", value_parser = named_shape)]
     shape: Vec<(String, Vec<usize>)>,
@@ -39,7 +39,9 @@ impl Compile {
         let options = self.shape.iter().fold(self.compiling.options(), |all, (name, shape)| all.shape(name, shape));
         let prepare = |all: Options, set: &ShapeSet| all.prepare(set.iter().map(|(name, shape)| (name, &shape[..])));
         let options = self.prepare.iter().fold(options, prepare);
-        let saved = ketch::save_engine(&self.model, &options, &self.output)?;
+        let scratch = self.output.is_none().then(tempfile::tempdir).transpose()?;
+        let unwanted = scratch.as_ref().map(|folder| folder.path().join("engine.ketch"));
+        let saved = ketch::save_engine(&self.model, &options, self.output.clone().or(unwanted).unwrap_or_default())?;
         let kernels = match &saved.compiled_for {
             Some(target) => {
                 format!("{} kernel{} for {target}", saved.kernels, if saved.kernels == 1 { "" } else { "s" })
@@ -47,11 +49,15 @@ impl Compile {
             None => "no kernels".to_owned(),
         };
         let json = json!({
-            "file": self.output.to_string_lossy(),
+            "file": self.output.as_ref().map(|file| file.to_string_lossy()),
             "bytes": saved.bytes,
             "kernels": saved.kernels,
             "compiled_for": saved.compiled_for,
         });
-        Ok(Report::success(format!("Saved {:?}: {}, with {kernels}\n", self.output, bytes(saved.bytes)), json))
+        let text = match &self.output {
+            Some(file) => format!("Saved {file:?}: {}, with {kernels}\n", bytes(saved.bytes)),
+            None => format!("Wrote {:?}, with {kernels}\n", self.compiling.dump.unwrap_or_default()),
+        };
+        Ok(Report::success(text, json))
     }
 }
