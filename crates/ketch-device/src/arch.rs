@@ -72,14 +72,37 @@ impl Arch {
         if matches!(self, Self::Amd { gfx: ..0x1000 }) { 64 } else { 32 }
     }
 
-    /// Whether there is a float16 matrix instruction.
+    /// Whether the dialect multiplies fragments of float16 and of 8-bit integers.
     pub fn has_f16_matrices(self) -> bool {
-        self.at_least(75)
+        self.at_least(75) || self.is_amd()
     }
 
-    /// Whether there is a bfloat16 matrix instruction.
+    /// Whether the dialect multiplies fragments of bfloat16.
     pub fn has_bf16_matrices(self) -> bool {
-        self.at_least(80)
+        self.at_least(80) || matches!(self, Self::Amd { gfx } if gfx != 0x908)
+    }
+
+    /// The registers of each lane that a left and a right fragment take.
+    pub fn fragment_registers(self) -> [usize; 2] {
+        let Self::Amd { gfx } = self else { return [4, 4] };
+        match AmdMatrices::of(gfx) {
+            AmdMatrices::Packed => [512 / self.lanes(), 32],
+            AmdMatrices::Mfma => [2, 2],
+            AmdMatrices::Wmma11 => [8, 8],
+            AmdMatrices::Wmma12 => [4, 4],
+        }
+    }
+
+    /// For an AMD GPU, the most float16 multiply-adds that a multiprocessor can do in a cycle.
+    pub fn peak_multiply_adds(self) -> Option<usize> {
+        let Self::Amd { gfx } = self else { return None };
+        Some(match AmdMatrices::of(gfx) {
+            AmdMatrices::Packed if gfx < 0x1000 => 64,
+            AmdMatrices::Packed => 256,
+            AmdMatrices::Mfma if gfx < 0x940 => 512,
+            AmdMatrices::Wmma11 => 512,
+            AmdMatrices::Mfma | AmdMatrices::Wmma12 => 1024,
+        })
     }
 
     /// Whether blocks can form clusters that reach each other's shared memory.

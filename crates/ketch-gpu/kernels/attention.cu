@@ -15,6 +15,33 @@ constexpr u32 PARTIAL_PITCH = VALUE_DEPTH + 8;
 constexpr bool SCALES_LATE = !BIASED && SCALE > 0;
 constexpr float EXPONENT_FACTOR = SCALES_LATE ? SCALE * LOG2_E : LOG2_E;
 
+// Queries stay in registers, unless their fragments are so large that it is better to load them in every step.
+constexpr bool HOLDS_QUERIES = sizeof(LeftFragment) <= 16;
+
+// A lane's share of a warp's queries by WIDTH numbers: OWN_ROWS rows, with COUNT elements in each.
+constexpr u32 OWN_ROWS = BLOCKS_DOWN * LANE_ROWS;
+template <u32 WIDTH> struct Rows {
+    static constexpr u32 COUNT = WIDTH / 8 * LANE_COLUMNS;
+    LaneSums<float> blocks[BLOCKS_DOWN][WIDTH / 8] = {};
+
+    DEVICE float& at(u32 row, u32 e) { return blocks[row / LANE_ROWS][e / LANE_COLUMNS][row % LANE_ROWS * LANE_COLUMNS + e % LANE_COLUMNS]; }
+    // How far an element lies past the lane's first.
+    static DEVICE u32 column(u32 e) { return e / LANE_COLUMNS * 8 + e % LANE_COLUMNS; }
+    // Adds the products of each left fragment with the one for columns 16 j on.
+    DEVICE void add(u32 j, const LeftFragment (&left)[BLOCKS_DOWN], const RightFragment& right) {
+        EACH(BLOCKS_DOWN) multiply_fragments(Half{}, Half{}, blocks[e][2 * j], blocks[e][2 * j + 1], left[e], right);
+    }
+};
+typedef Rows<WARP_KEYS> Scores;
+
+// Which of its warp's queries a lane's row is.
+DEVICE u32 query_of(u32 row) { return 16 / LANE_ROWS * row + lane_row(); }
+
+// The addresses of a fragment, from a row and an element on.
+template <u32 PITCH> DEVICE auto lines(const Half* rows, u32 first_row, u32 first) {
+    return [=](u32 line, u32 chunk) { return rows + (first_row + line) * PITCH + first + 8 * chunk; };
+}
+
 // Starts copying LINES rows of SIZE elements, padded with zeros. `chunk(row, k, real)` gives an address.
 template <u32 LINES, u32 SIZE, class Chunk> DEVICE void copy_rows(Half* to, Chunk chunk) {
     constexpr u32 ACROSS = (SIZE + 15) / 16 * 2;
@@ -28,8 +55,8 @@ template <u32 LINES, u32 SIZE, class Chunk> DEVICE void copy_rows(Half* to, Chun
 }
 
 template <class Combine> DEVICE float across_row(float value, Combine combine) {
-    value = combine(value, shuffle_xor(value, 1));
-    return combine(value, shuffle_xor(value, 2));
+    UNROLL for (u32 apart = 1; apart < ROW_LANES; apart *= 2) value = combine(value, shuffle_xor(value, apart * ROW_LANE_STEP));
+    return value;
 }
 
 // While every score is minus infinity, subtracting that would give NaN.
@@ -38,51 +65,49 @@ DEVICE float weight(float score, float peak) {
     return fast_exp2(SCALES_LATE ? score * EXPONENT_FACTOR - peak * EXPONENT_FACTOR : (score - peak) * EXPONENT_FACTOR);
 }
 
-// A warp's running results. Each lane has a share of two rows in every block of 16 queries.
+// A warp's running results.
 struct Running {
-    float sums[BLOCKS_DOWN][VALUE_DEPTH / 8][4] = {};
-    float peaks[2 * BLOCKS_DOWN], totals[2 * BLOCKS_DOWN] = {};
+    Rows<VALUE_DEPTH> sums;
+    float peaks[OWN_ROWS], totals[OWN_ROWS] = {};
 
-    DEVICE Running() { EACH(2 * BLOCKS_DOWN) peaks[e] = MINUS_INFINITY; }
+    DEVICE Running() { EACH(OWN_ROWS) peaks[e] = MINUS_INFINITY; }
 
     // Turns scores into weights, and rescales what came before to the new peaks.
-    DEVICE void admit(float (&scores)[BLOCKS_DOWN][WARP_KEYS / 8][4]) {
-        UNROLL for (u32 row = 0; row < 2 * BLOCKS_DOWN; row++) {
-            const auto score = [&](u32 e) -> float& { return scores[row / 2][e / 2][row % 2 * 2 + e % 2]; };
+    DEVICE void admit(Scores& scores) {
+        UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
             float peak = peaks[row];
-            EACH(WARP_KEYS / 4) peak = fmaxf(peak, score(e));
+            EACH(Scores::COUNT) peak = fmaxf(peak, scores.at(row, e));
             peak = across_row(peak, [](float a, float b) { return fmaxf(a, b); });
             const float base = finite_peak(peak), fade = fast_exp2((peaks[row] - base) * EXPONENT_FACTOR);
             peaks[row] = peak;
             totals[row] *= fade;
-            EACH(VALUE_DEPTH / 4) sums[row / 2][e / 2][row % 2 * 2 + e % 2] *= fade;
-            EACH(WARP_KEYS / 4) totals[row] += score(e) = weight(score(e), base);
+            EACH(Rows<VALUE_DEPTH>::COUNT) sums.at(row, e) *= fade;
+            EACH(Scores::COUNT) totals[row] += scores.at(row, e) = weight(scores.at(row, e), base);
         }
     }
 
-    DEVICE void add_values(const float (&weights)[BLOCKS_DOWN][WARP_KEYS / 8][4], const Half* values, u32 lane) {
+    DEVICE void add_values(const Scores& weights, const Half* values) {
         UNROLL for (u32 k = 0; k < WARP_KEYS / 16; k++) {
-            // Two blocks of sums have the layout of one left operand.
-            u32 a[BLOCKS_DOWN][4];
-            UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++)
-                EACH(4) a[i][e] = narrow_pair(Half{}, weights[i][2 * k + e / 2][e % 2 * 2], weights[i][2 * k + e / 2][e % 2 * 2 + 1]);
+            LeftFragment a[BLOCKS_DOWN];
+            EACH(BLOCKS_DOWN) narrow_fragment(Half{}, a[e], weights.blocks[e][2 * k], weights.blocks[e][2 * k + 1]);
             UNROLL for (u32 j = 0; j < VALUE_DEPTH / 16; j++) {
-                u32 b[4];
-                load_matrices_transposed(b, values + (16 * k + lane % 16) * VALUE_PITCH + 16 * j + lane / 16 * 8);
-                UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++) EACH(2) multiply_add(Half{}, sums[i][2 * j + e], a[i], b[2 * e], b[2 * e + 1]);
+                RightFragment b;
+                load_fragment_transposed(b, lines<VALUE_PITCH>(values, 16 * k, 16 * j));
+                sums.add(j, a, b);
             }
         }
     }
 
-    DEVICE void deposit(float* partial, u32 lane) const {
-        UNROLL for (u32 row = 0; row < 2 * BLOCKS_DOWN; row++) {
-            float* to = partial + (8 * row + lane / 4) * PARTIAL_PITCH;
+    DEVICE void deposit(float* partial) {
+        UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
+            float* to = partial + query_of(row) * PARTIAL_PITCH;
             UNROLL for (u32 j = 0; j < VALUE_DEPTH / 8; j++) {
-                const float pair[2] = {sums[row / 2][j][row % 2 * 2], sums[row / 2][j][row % 2 * 2 + 1]};
-                store_pack<2>(to + 8 * j + lane % 4 * 2, pair);
+                float run[LANE_COLUMNS];
+                EACH(LANE_COLUMNS) run[e] = sums.at(row, j * LANE_COLUMNS + e);
+                store_pack<LANE_COLUMNS>(to + 8 * j + lane_part() * LANE_COLUMNS, run);
             }
             const float facts[2] = {peaks[row], across_row(totals[row], [](float a, float b) { return a + b; })};
-            if (lane % 4 == 0) store_pack<2>(to + VALUE_DEPTH, facts);
+            if (lane_part() == 0) store_pack<2>(to + VALUE_DEPTH, facts);
         }
     }
 };
@@ -108,8 +133,7 @@ KERNEL(THREADS, BLOCKS) void attention(const Arguments args) {
     release_next_kernel();
     const Offset down = (QUERIES + TILE_QUERIES - 1) / TILE_QUERIES, steps = (KEYS + STEP_KEYS - 1) / STEP_KEYS;
     const Offset head = block_x() / down, first_query = block_x() % down * TILE_QUERIES;
-    const u32 lane = thread_index() % LANES, warp = thread_index() / LANES;
-    const u32 own_queries = warp % WARPS_DOWN * WARP_QUERIES, layer = warp / WARPS_DOWN;
+    const u32 warp = thread_index() / LANES, own_queries = warp % WARPS_DOWN * WARP_QUERIES, layer = warp / WARPS_DOWN;
     Half* queries = (Half*)shared_memory();
     const auto stage = [&](Offset step) { return queries + TILE_QUERIES * KEY_PITCH + step % 2 * STAGE_HALVES; };
     const auto load = [&](Offset step) {
@@ -129,14 +153,15 @@ KERNEL(THREADS, BLOCKS) void attention(const Arguments args) {
     load(0);
 
     Running running;
-    u32 q[BLOCKS_DOWN][KEY_DEPTH / 16][4];
+    LeftFragment q[KEY_DEPTH / 16][BLOCKS_DOWN];
+    const auto load_queries = [&](u32 k, u32 i) { load_fragment(q[k][i], lines<KEY_PITCH>(queries, own_queries + 16 * i, 16 * k)); };
     NO_UNROLL for (Offset step = 0; step < steps; step++) {
-        const Offset first_key = step * STEP_KEYS + layer * WARP_KEYS + lane % 4 * 2;
+        const Offset first_key = step * STEP_KEYS + layer * WARP_KEYS + lane_part() * LANE_COLUMNS;
 #if BIASED
         // Past the edges it loads the first bias again, which spares a branch.
-        Bias biases[2 * BLOCKS_DOWN][WARP_KEYS / 4 / BIAS_WIDTH];
-        UNROLL for (u32 row = 0; row < 2 * BLOCKS_DOWN; row++) EACH(WARP_KEYS / 4 / BIAS_WIDTH) {
-            const Offset query = first_query + own_queries + 8 * row + lane / 4, key = first_key + e * BIAS_WIDTH / 2 * 8 + e * BIAS_WIDTH % 2;
+        Bias biases[OWN_ROWS][Scores::COUNT / BIAS_WIDTH];
+        UNROLL for (u32 row = 0; row < OWN_ROWS; row++) EACH(Scores::COUNT / BIAS_WIDTH) {
+            const Offset query = first_query + own_queries + query_of(row), key = first_key + Scores::column(e * BIAS_WIDTH);
             biases[row][e].locate(args, head, query < QUERIES ? query : 0, key < KEYS ? key / BIAS_WIDTH : 0);
             biases[row][e].fetch(args);
         }
@@ -144,20 +169,21 @@ KERNEL(THREADS, BLOCKS) void attention(const Arguments args) {
         wait_for_copies<0>();
         sync_block();
         if (step + 1 < steps) load(step + 1);
-        if (step == 0) UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++) EACH(KEY_DEPTH / 16)
-            load_matrices(q[i][e], queries + (own_queries + 16 * i + lane % 16) * KEY_PITCH + 16 * e + lane / 16 * 8);
+        if (HOLDS_QUERIES && step == 0) UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++) EACH(KEY_DEPTH / 16) load_queries(e, i);
 
-        float scores[BLOCKS_DOWN][WARP_KEYS / 8][4] = {};
+        Scores scores;
         const Half* keys = stage(step) + layer * WARP_KEYS * KEY_PITCH;
-        UNROLL for (u32 k = 0; k < KEY_DEPTH / 16; k++) UNROLL for (u32 j = 0; j < WARP_KEYS / 16; j++) {
-            u32 b[4];
-            load_matrices(b, keys + (16 * j + lane / 16 * 8 + lane % 8) * KEY_PITCH + 16 * k + lane / 8 % 2 * 8);
-            UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++) EACH(2) multiply_add(Half{}, scores[i][2 * j + e], q[i][k], b[2 * e], b[2 * e + 1]);
+        UNROLL for (u32 k = 0; k < KEY_DEPTH / 16; k++) {
+            if (!HOLDS_QUERIES) EACH(BLOCKS_DOWN) load_queries(k, e);
+            UNROLL for (u32 j = 0; j < WARP_KEYS / 16; j++) {
+                RightFragment b;
+                load_fragment(b, lines<KEY_PITCH>(keys, 16 * j, 16 * k));
+                scores.add(j, q[k], b);
+            }
         }
 
         const auto each_score = [&](auto visit) {
-            UNROLL for (u32 row = 0; row < 2 * BLOCKS_DOWN; row++)
-                EACH(WARP_KEYS / 4) visit(scores[row / 2][e / 2][row % 2 * 2 + e % 2], row, e);
+            UNROLL for (u32 row = 0; row < OWN_ROWS; row++) EACH(Scores::COUNT) visit(scores.at(row, e), row, e);
         };
         if (!SCALES_LATE) each_score([](float& score, u32, u32) { score *= SCALE; });
 #if BIASED
@@ -168,14 +194,14 @@ KERNEL(THREADS, BLOCKS) void attention(const Arguments args) {
         });
 #endif
         if (KEYS % STEP_KEYS != 0 && step + 1 == steps)
-            each_score([&](float& score, u32, u32 e) { score = first_key + e / 2 * 8 + e % 2 < KEYS ? score : MINUS_INFINITY; });
+            each_score([&](float& score, u32, u32 e) { score = first_key + Scores::column(e) < KEYS ? score : MINUS_INFINITY; });
         running.admit(scores);
-        running.add_values(scores, stage(step) + STEP_KEYS * KEY_PITCH + layer * WARP_KEYS * VALUE_PITCH, lane);
+        running.add_values(scores, stage(step) + STEP_KEYS * KEY_PITCH + layer * WARP_KEYS * VALUE_PITCH);
     }
 
     sync_block();
     float* partial = (float*)shared_memory();
-    running.deposit(partial + (layer * TILE_QUERIES + own_queries) * PARTIAL_PITCH, lane);
+    running.deposit(partial + (layer * TILE_QUERIES + own_queries) * PARTIAL_PITCH);
     sync_block();
     for (u32 at = thread_index(); at < TILE_QUERIES * VALUE_SIZE / 8; at += THREADS) {
         const u32 row = at / (VALUE_SIZE / 8), vector = at % (VALUE_SIZE / 8);

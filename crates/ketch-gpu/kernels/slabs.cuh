@@ -17,10 +17,12 @@ DEVICE u32 swizzled(u32 row, u32 chunk) { return row * ROW_BYTES + (chunk ^ row 
 // makes those eight neighbouring columns, which it can store at once. `weights.rs` has its twin.
 DEVICE u32 shuffled_column(u32 row) { return row / BAND * BAND + row % 8 / 2 * 8 + row % BAND / 8 * 2 + row % 2; }
 
-// A warp's part of the tile, as blocks of 16 x 8 sums with four in each lane.
+// A warp's part of the tile, as blocks of 16 x 8 sums.
 struct Sums {
-    static constexpr u32 RUNS = WARP_ROWS / 8 * (WARP_COLUMNS / BAND);
-    Sum blocks[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
+    // A lane's rows, and its runs in each band of a row.
+    static constexpr u32 OWN_ROWS = WARP_ROWS / 16 * LANE_ROWS, BAND_RUNS = LANE_COLUMNS / 2;
+    static constexpr u32 RUNS = OWN_ROWS * (WARP_COLUMNS / BAND) * BAND_RUNS;
+    LaneSums<Sum> blocks[WARP_ROWS / 16][WARP_COLUMNS / 8];
     u32 first_row, first_column, layer;
 
     DEVICE Sums(u32 warp)
@@ -30,17 +32,19 @@ struct Sums {
 
     DEVICE void clear() {
         UNROLL for (u32 i = 0; i < WARP_ROWS / 16; i++)
-            UNROLL for (u32 j = 0; j < WARP_COLUMNS / 8; j++) EACH(4) blocks[i][j][e] = 0;
+            UNROLL for (u32 j = 0; j < WARP_COLUMNS / 8; j++) EACH(LANE_ROWS * LANE_COLUMNS) blocks[i][j][e] = 0;
     }
 
     // A lane's sums form runs of eight neighbouring columns.
-    DEVICE u32 row(u32 run) const { return first_row + run % (WARP_ROWS / 8) * 8 + thread_index() % LANES / 4; }
-    DEVICE u32 column(u32 run) const { return first_column + run / (WARP_ROWS / 8) * BAND + thread_index() % 4 * 8; }
+    DEVICE u32 row(u32 run) const { return first_row + run % OWN_ROWS * (16 / LANE_ROWS) + lane_row(); }
+    DEVICE u32 column(u32 run) const {
+        return first_column + run / OWN_ROWS / BAND_RUNS * BAND + (lane_part() * BAND_RUNS + run / OWN_ROWS % BAND_RUNS) * 8;
+    }
     // Gives COUNT sums of a run, from its column FIRST on. The indices are worked out by the front end, since NVRTC 13's
     // optimiser can fold them wrongly when they come from unrolled loops.
     template <u32 RUN, u32 FIRST, u32 COUNT> DEVICE void read(Sum* values) const {
-        constexpr u32 DOWN = RUN % (WARP_ROWS / 8), ACROSS = RUN / (WARP_ROWS / 8) * 4 + FIRST / 2;
-        *values = blocks[DOWN / 2][ACROSS][DOWN % 2 * 2 + FIRST % 2];
+        constexpr u32 DOWN = RUN % OWN_ROWS, ACROSS = RUN / OWN_ROWS / BAND_RUNS * 4 + FIRST / 2, PAIR = RUN / OWN_ROWS % BAND_RUNS;
+        *values = blocks[DOWN / LANE_ROWS][ACROSS][DOWN % LANE_ROWS * LANE_COLUMNS + PAIR * 2 + FIRST % 2];
         if constexpr (COUNT > 1) read<RUN, FIRST + 1, COUNT - 1>(values + 1);
     }
 };

@@ -60,9 +60,9 @@ impl Settings {
         }
     }
 
-    /// Whether the dialect multiplies matrices of 8-bit integers. On NVIDIA GPUs, that came with float16.
+    /// Whether the dialect multiplies matrices of 8-bit integers. That came with float16.
     pub(crate) fn has_byte_matrices(&self) -> bool {
-        !self.arch.is_amd() && self.arch.has_f16_matrices()
+        self.arch.has_f16_matrices()
     }
 
     /// The time of a kernel that does little but move this many bytes.

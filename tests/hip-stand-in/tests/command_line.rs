@@ -63,6 +63,37 @@ fn the_libraries_are_used_only_when_asked_for() {
 }
 
 #[test]
+fn the_libraries_take_8_bit_integers_and_leave_float64_pools() {
+    let machine = Machine::new("");
+    let model = "input x i8[1,16,6,6]; input w i8[8,16,3,3]; input a i8[20,32]; input b i8[32,12]; input d f64[1,3,6,6]
+        c = ConvInteger x w; p = MatMulInteger a b; m = MaxPool d kernel_shape=[2,2]; output c p m";
+    fs::write(machine.root.path().join("m.onnx"), Sketch::new(17, model).bytes()).unwrap();
+    for (device, products) in [(1, "hipBLASLt 0"), (2, "rocBLAS 0")] {
+        let options = format!("m.onnx --target hip --device {device} --libraries always");
+        machine.expect(0, &format!("verify {options}"), &["hip agrees with ref"]);
+        let said = machine.expect(0, &format!("bench {options} --runs 1 --profile"), &[products]);
+        assert_eq!(said.matches("MIOpen 0").count(), 1, "{said}");
+    }
+}
+
+#[test]
+fn compile_dumps_with_no_engine() {
+    let machine = Machine::new("hipInit");
+    machine.expect(0, "compile m.onnx --target hip --arch gfx1103 --dump d", &["kernels for hip gfx1103"]);
+    for file in ["launches.json", "kernels/000_product_plain.hip", "kernels/000_product_plain.hsaco"] {
+        assert!(machine.root.path().join("d").join(file).exists(), "{file}");
+    }
+    machine.expect(2, "compile m.onnx --arch gfx1103", &["--output"]);
+}
+
+#[test]
+fn only_a_gpu_with_memory_of_its_own_needs_copies() {
+    let machine = Machine::new("hipMemcpyAsync");
+    machine.expect(0, "verify m.onnx --target hip --device 0", &["hip agrees with ref"]);
+    machine.expect(1, "verify m.onnx --target hip --device 1", &["hipMemcpyAsync"]);
+}
+
+#[test]
 fn auto_and_devices_know_amd() {
     let machine = Machine::new("");
     machine.expect(0, "verify m.onnx", &["using hip, since there is a GPU: Stand-in 0", "hip agrees with ref"]);

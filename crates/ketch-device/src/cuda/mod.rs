@@ -24,6 +24,8 @@ use crate::{
     Algorithm, Arch, Device, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
 };
 
+pub(crate) const FRAGMENTS: &str = include_str!("fragments.cuh");
+
 pub(crate) fn count() -> Result<usize> {
     let driver = Driver::get()?;
     let mut count = 0;

@@ -118,7 +118,7 @@ impl Compiler for NvrtcCompiler {
     }
 
     fn text(&self, request: &Request<'_>) -> String {
-        format!("{PRELUDE}#line 1\n{}", request.source)
+        format!("{PRELUDE}{}#line 1\n{}", super::FRAGMENTS, request.source)
     }
 
     fn options(&self, arch: Arch) -> Vec<String> {

@@ -1,9 +1,10 @@
-// Blocks of 16 x 16 x 16 on AMD GPUs, with the names and meanings of `ketch-gpu/kernels/fragments.cuh`.
+// A wave's matrix products on AMD GPUs. `cuda/fragments.cuh` says what each name means.
 // The simulator compiles this same text, over its models of the builtins.
 
 #define AMD_MFMA (GFX == 0x908 || GFX == 0x90a || (GFX >= 0x940 && GFX < 0x1000))
 #define AMD_WMMA (GFX >= 0x1100)
 #define AMD_DOT (GFX == 0x906 || GFX == 0x1011 || GFX == 0x1012 || GFX >= 0x1030)
+#define AMD_MAD_MIX (GFX == 0x900 || GFX == 0x902 || GFX == 0x909 || GFX == 0x90c)
 
 namespace amd {
 
@@ -20,6 +21,15 @@ template <class At> DEVICE void load_line(u32* to, At at, u32 line) {
     load_words<4>(to + 4, at(line, 1));
 }
 
+// Where the instructions take only signed bytes. An unsigned one is itself with the top bit flipped, less -128.
+// `multiply(a, b, sums)` is the instruction. The product with -128 is the same for many, and so is made once.
+template <class A, class B, class Word, class Sums, class Multiply> DEVICE Sums with_signs(Word a, Word b, Sums sums, Multiply multiply) {
+    constexpr Word LEAST = (Word)0x8080808080808080;
+    if constexpr ((A)-1 > 0) return with_signs<i8, B>(a ^ LEAST, b, sums, multiply) - with_signs<i8, B>(LEAST, b, Sums{}, multiply);
+    else if constexpr ((B)-1 > 0) return multiply(a, b ^ LEAST, sums) - multiply(a, LEAST, Sums{});
+    else return multiply(a, b, sums);
+}
+
 DEVICE u32 pair(f16, float low, float high) { return narrow_pair_f16(low, high); }
 DEVICE u32 pair(bf16, float low, float high) { return narrow_pair_bf16(low, high); }
 
@@ -30,9 +40,11 @@ DEVICE u32 pair(bf16, float low, float high) { return narrow_pair_bf16(low, high
 // The instructions give each lane one column of their result. So they are asked for the transposed product, with the
 // right fragment as their first operand, and each lane has one of Ketch's rows.
 
+#define UNROLL_FRAGMENTS UNROLL
 constexpr u32 ROW_LANES = LANES / 16, ROW_LANE_STEP = 16, LANE_ROWS = 1, LANE_COLUMNS = 8 / ROW_LANES;
 DEVICE u32 lane_row() { return thread_index() % 16; }
 DEVICE u32 lane_part() { return thread_index() % LANES / 16; }
+template <class Sum> using LaneSums = Sum[LANE_COLUMNS];
 
 namespace amd {
 
@@ -55,33 +67,51 @@ template <class At> DEVICE void load(Fragment& to, At at, u32 line) {
     else load_words<WORDS>(to.words, (const u16*)at(line, first / 8) + first % 8);
 }
 
-typedef Vector<float, SUMS> Sums;
-template <class T> DEVICE Vector<T, 2 * WORDS> as(const Fragment& fragment) {
-    return __builtin_bit_cast(Vector<T, 2 * WORDS>, fragment);
+typedef Vector<float, SUMS> Floats;
+typedef Vector<i32, SUMS> Integers;
+template <class T> DEVICE auto as(const Fragment& fragment) {
+    return __builtin_bit_cast(Vector<T, sizeof(Fragment) / sizeof(T)>, fragment);
 }
 
 #if AMD_MFMA
-DEVICE Sums multiply(f16, const Fragment& a, const Fragment& b, Sums c) {
+DEVICE Floats multiply(f16, f16, const Fragment& a, const Fragment& b, Floats c) {
     return __builtin_amdgcn_mfma_f32_16x16x16f16(as<MatrixHalf>(a), as<MatrixHalf>(b), c, 0, 0, 0);
 }
 #if GFX != 0x908
-DEVICE Sums multiply(bf16, const Fragment& a, const Fragment& b, Sums c) {
+DEVICE Floats multiply(bf16, bf16, const Fragment& a, const Fragment& b, Floats c) {
     return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(as<i16>(a), as<i16>(b), c, 0, 0, 0);
 }
 #endif
-#elif GFX < 0x1200
-DEVICE Sums multiply(f16, const Fragment& a, const Fragment& b, Sums c) {
-    return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as<MatrixHalf>(a), as<MatrixHalf>(b), c);
-}
-DEVICE Sums multiply(bf16, const Fragment& a, const Fragment& b, Sums c) {
-    return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(as<i16>(a), as<i16>(b), c);
+template <class A, class B> DEVICE Integers multiply(A, B, const Fragment& a, const Fragment& b, Integers c) {
+    return with_signs<A, B>(__builtin_bit_cast(i64, a), __builtin_bit_cast(i64, b), c, [](i64 a, i64 b, Integers c) -> Integers {
+#if GFX >= 0x940
+        return __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, c, 0, 0, 0);
+#else
+        c = __builtin_amdgcn_mfma_i32_16x16x16i8((i32)a, (i32)b, c, 0, 0, 0);
+        return __builtin_amdgcn_mfma_i32_16x16x16i8(i32(a >> 32), i32(b >> 32), c, 0, 0, 0);
+#endif
+    });
 }
 #else
-DEVICE Sums multiply(f16, const Fragment& a, const Fragment& b, Sums c) {
-    return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(as<MatrixHalf>(a), as<MatrixHalf>(b), c);
+// The builtins of gfx11 and gfx12 differ only in their names and widths.
+#if GFX < 0x1200
+#define AMD_WMMA_16X16X16(sums, operands) __builtin_amdgcn_wmma_##sums##_16x16x16_##operands##_w32
+#else
+#define AMD_WMMA_16X16X16(sums, operands) __builtin_amdgcn_wmma_##sums##_16x16x16_##operands##_w32_gfx12
+#endif
+DEVICE Floats multiply(f16, f16, const Fragment& a, const Fragment& b, Floats c) {
+    return AMD_WMMA_16X16X16(f32, f16)(as<MatrixHalf>(a), as<MatrixHalf>(b), c);
 }
-DEVICE Sums multiply(bf16, const Fragment& a, const Fragment& b, Sums c) {
-    return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(as<i16>(a), as<i16>(b), c);
+DEVICE Floats multiply(bf16, bf16, const Fragment& a, const Fragment& b, Floats c) {
+    return AMD_WMMA_16X16X16(f32, bf16)(as<i16>(a), as<i16>(b), c);
+}
+template <class A, class B> DEVICE Integers multiply(A, B, const Fragment& a, const Fragment& b, Integers c) {
+    UNROLL for (u32 first = 0; first < WORDS; first += WORDS / 2) {
+        Vector<i32, WORDS / 2> x, y;
+        UNROLL for (u32 i = 0; i < WORDS / 2; i++) x[i] = a.words[first + i], y[i] = b.words[first + i];
+        c = AMD_WMMA_16X16X16(i32, iu8)((A)-1 < 0, x, (B)-1 < 0, y, c, false);
+    }
+    return c;
 }
 #endif
 
@@ -89,12 +119,11 @@ DEVICE Sums multiply(bf16, const Fragment& a, const Fragment& b, Sums c) {
 
 struct LeftFragment : amd::Fragment {};
 struct RightFragment : amd::Fragment {};
-typedef float LaneSums[LANE_COLUMNS];
 
 template <class At> DEVICE void load_fragment(LeftFragment& to, At at) { amd::load(to, at, lane_row()); }
 template <class At> DEVICE void load_fragment(RightFragment& to, At at) { amd::load(to, at, amd::supplied_column()); }
 
-// These two order the depth as a lane's sums are ordered, which spares moving the sums.
+// The depth is ordered as a lane's sums are, which spares moving the sums.
 template <class At> DEVICE void load_fragment_transposed(RightFragment& to, At at) {
     const u32 column = amd::supplied_column();
     const auto element = [&](u32 i) -> u32 {
@@ -103,7 +132,7 @@ template <class At> DEVICE void load_fragment_transposed(RightFragment& to, At a
     };
     UNROLL for (u32 i = 0; i < amd::WORDS; i++) to.words[i] = element(2 * i) | element(2 * i + 1) << 16;
 }
-template <class T> DEVICE void narrow_fragment(T, LeftFragment& to, const LaneSums& low, const LaneSums& high) {
+template <class T> DEVICE void narrow_fragment(T, LeftFragment& to, const LaneSums<float>& low, const LaneSums<float>& high) {
     UNROLL for (u32 i = 0; i < amd::SUMS / 2; i++) {
         const float* from = (2 * i < LANE_COLUMNS ? low : high) + 2 * i % LANE_COLUMNS;
         const u32 own = to.words[i] = amd::pair(T{}, from[0], from[1]);
@@ -114,31 +143,50 @@ template <class T> DEVICE void narrow_fragment(T, LeftFragment& to, const LaneSu
     }
 }
 
-template <class T>
-DEVICE void multiply_fragments(T, LaneSums& low, LaneSums& high, const LeftFragment& left, const RightFragment& right) {
-    amd::Sums sums;
+template <class A, class B, class Sum>
+DEVICE void multiply_fragments(A, B, LaneSums<Sum>& low, LaneSums<Sum>& high, const LeftFragment& left, const RightFragment& right) {
+    amd::Vector<Sum, amd::SUMS> sums;
     UNROLL for (u32 i = 0; i < LANE_COLUMNS; i++) sums[i] = low[i], sums[LANE_COLUMNS + i] = high[i];
-    sums = amd::multiply(T{}, right, left, sums);
+    sums = amd::multiply(B{}, A{}, right, left, sums);
     UNROLL for (u32 i = 0; i < LANE_COLUMNS; i++) low[i] = sums[i], high[i] = sums[LANE_COLUMNS + i];
 }
 
 #else
 
-// With no matrix instruction, each lane holds its own rows and columns whole, as packed pairs.
+// With no matrix instruction, each lane holds its own rows and columns whole, packed in words.
 
+#define UNROLL_FRAGMENTS NO_UNROLL
 constexpr u32 ROW_LANES = 4, ROW_LANE_STEP = 1, LANE_ROWS = 64 / LANES, LANE_COLUMNS = 2;
 DEVICE u32 lane_row() { return thread_index() % LANES / 4; }
 DEVICE u32 lane_part() { return thread_index() % 4; }
+template <class Sum> using LaneSums = Sum[LANE_ROWS * LANE_COLUMNS];
 
 namespace amd {
 
-template <class T> DEVICE float dot(T, u32 a, u32 b, float sum) {
+// Adds the products of two words' elements.
+template <class T> DEVICE float dot(T, T, u32 a, u32 b, float sum) {
     return sum + widen(T{(u16)a}) * widen(T{(u16)b}) + widen(T{u16(a >> 16)}) * widen(T{u16(b >> 16)});
 }
+template <class A, class B> DEVICE i32 dot(A, B, u32 a, u32 b, i32 sum) {
 #if AMD_DOT
-DEVICE float dot(f16, u32 a, u32 b, float sum) {
+    if constexpr ((A)-1 > 0 && (B)-1 > 0) return __builtin_amdgcn_udot4(a, b, sum, false);
+    else return with_signs<A, B>(a, b, (u32)sum, [](u32 a, u32 b, u32 c) -> u32 { return __builtin_amdgcn_sdot4(a, b, c, false); });
+#else
+    UNROLL for (u32 bit = 0; bit < 32; bit += 8) sum = (u32)sum + A(a >> bit) * B(b >> bit);
+    return sum;
+#endif
+}
+#if AMD_DOT
+DEVICE float dot(f16, f16, u32 a, u32 b, float sum) {
     typedef Vector<MatrixHalf, 2> Pair;
     return __builtin_amdgcn_fdot2(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b), sum, false);
+}
+#elif AMD_MAD_MIX && defined(__AMDGCN__)
+// This reads halves where they lie. The compiler shuns it, as it flushes subnormal floats, but no product of halves is one.
+DEVICE float dot(f16, f16, u32 a, u32 b, float sum) {
+    asm("v_mad_mix_f32 %0, %1, %2, %0 op_sel_hi:[1,1,0]" : "+v"(sum) : "v"(a), "v"(b));
+    asm("v_mad_mix_f32 %0, %1, %2, %0 op_sel:[1,1,0] op_sel_hi:[1,1,0]" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
 }
 #endif
 
@@ -146,7 +194,6 @@ DEVICE float dot(f16, u32 a, u32 b, float sum) {
 
 struct LeftFragment { u32 rows[LANE_ROWS][8]; };
 struct RightFragment { u32 columns[4][8]; };
-typedef float LaneSums[2 * LANE_ROWS];
 
 template <class At> DEVICE void load_fragment(LeftFragment& to, At at) {
     UNROLL for (u32 i = 0; i < LANE_ROWS; i++) amd::load_line(to.rows[i], at, 8 * i + lane_row());
@@ -162,19 +209,23 @@ template <class At> DEVICE void load_fragment_transposed(RightFragment& to, At a
         to.columns[2 * half + 1][k] = even >> 16 | (odd & 0xffff0000);
     }
 }
-template <class T> DEVICE void narrow_fragment(T, LeftFragment& to, const LaneSums& low, const LaneSums& high) {
+template <class T> DEVICE void narrow_fragment(T, LeftFragment& to, const LaneSums<float>& low, const LaneSums<float>& high) {
     UNROLL for (u32 i = 0; i < LANE_ROWS; i++) UNROLL for (u32 k = 0; k < 8; k++) {
         const float* from = (k < 4 ? low : high) + 2 * i;
         to.rows[i][k] = shuffle_bits(amd::pair(T{}, from[0], from[1]), 4 * lane_row() + k % 4);
     }
 }
 
-template <class T>
-DEVICE void multiply_fragments(T, LaneSums& low, LaneSums& high, const LeftFragment& left, const RightFragment& right) {
+template <class A, class B, class Sum>
+DEVICE void multiply_fragments(A, B, LaneSums<Sum>& low, LaneSums<Sum>& high, const LeftFragment& left, const RightFragment& right) {
     UNROLL for (u32 k = 0; k < 8; k++) UNROLL for (u32 i = 0; i < LANE_ROWS; i++) UNROLL for (u32 j = 0; j < 4; j++) {
-        float* sums = j < 2 ? low : high;
-        sums[2 * i + j % 2] = amd::dot(T{}, left.rows[i][k], right.columns[j][k], sums[2 * i + j % 2]);
+        Sum* sums = j < 2 ? low : high;
+        sums[2 * i + j % 2] = amd::dot(A{}, B{}, left.rows[i][k], right.columns[j][k], sums[2 * i + j % 2]);
     }
+#ifdef __AMDGCN__
+    // Left to itself, the compiler puts the arithmetic off and loads ever more fragments, until it spills them.
+    UNROLL for (u32 i = 0; i < 2 * LANE_ROWS; i++) asm volatile("" : "+v"(low[i]), "+v"(high[i])::"memory");
+#endif
 }
 
 #endif

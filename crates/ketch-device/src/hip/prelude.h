@@ -85,9 +85,12 @@ DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
 // Copies go through registers and land at once. Other blocks on the compute unit hide their latency.
 
+// What a copy that is not real reads. With no branch around each load, a thread's loads are all in flight together.
+__attribute__((device, aligned(16), visibility("hidden"))) u32 ketch_zeros[4];
+
 DEVICE void copy_async(void* shared, const void* global, bool real) {
     typedef u32 Chunk __attribute__((vector_size(16)));
-    *(Chunk*)shared = real ? *(const Chunk*)global : Chunk{};
+    *(Chunk*)shared = *(const __attribute__((address_space(1))) Chunk*)(u64)(real ? global : ketch_zeros);
 }
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void wait_for_copies() {}

@@ -7,7 +7,7 @@ use std::{env, fs, io};
 
 use super::cluster::STACK_BYTES;
 use crate::toolchain::Compiler;
-use crate::{Arch, Error, Request, Result, hip};
+use crate::{Arch, Error, Request, Result, cuda, hip};
 
 const PRELUDE: &str = include_str!("prelude.h");
 const AMD: &str = include_str!("amd.h");
@@ -72,11 +72,8 @@ impl Compiler for HostCompiler {
     }
 
     fn text(&self, request: &Request<'_>) -> String {
-        let prelude = match request.arch {
-            Arch::Nvidia { .. } => PRELUDE.to_owned(),
-            Arch::Amd { .. } => format!("#define LANES WARP_LANES\n{PRELUDE}#undef LANES\n{AMD}{}", hip::FRAGMENTS),
-        };
-        format!("{prelude}#line 1 \"kernel.cu\"\n{}\nSIM_EXPORT({})\n", request.source, request.entry)
+        let matrices = if request.arch.is_amd() { [AMD, hip::FRAGMENTS].concat() } else { cuda::FRAGMENTS.to_owned() };
+        format!("{PRELUDE}{matrices}#line 1 \"kernel.cu\"\n{}\nSIM_EXPORT({})\n", request.source, request.entry)
     }
 
     fn options(&self, arch: Arch) -> Vec<String> {
@@ -85,6 +82,7 @@ impl Compiler for HostCompiler {
                 Arch::Nvidia { capability, .. } => format!("-D__CUDA_ARCH__={capability}0"),
                 Arch::Amd { gfx } => format!("-DGFX={gfx:#x}"),
             },
+            format!("-DSIM_LANES={}", arch.lanes()),
             format!("-DSIM_HOST={}", env::consts::ARCH),
             format!("-Werror=frame-larger-than={}", STACK_BYTES / 2),
         ];

@@ -105,7 +105,7 @@ template <auto KERNEL> SIM_UNCHECKED Module describe(const Calls* given) {
 #define UNROLL
 #define NO_UNROLL
 
-constexpr int LANES = 32;
+constexpr int LANES = SIM_LANES;
 
 DEVICE u32 block_x() { return sim::position(0); }
 DEVICE u32 block_y() { return sim::position(1); }

@@ -9,8 +9,9 @@ use super::thread::Thread;
 use crate::Arch;
 use crate::arch::AmdMatrices;
 
-/// A lane's sums, then its parts of the two operands, each with room for the most that any instruction takes.
-type Operands = [[u32; 8]; 3];
+/// A lane's sums, its parts of the two operands, and whether each of those has signed bytes. Each has room for the
+/// most that any instruction takes, and is zero past what this one does.
+type Operands = [[u32; 8]; 4];
 
 /// Carries out a meeting at which every lane has stopped. The last wave of a block may have too few.
 pub fn execute(gfx: u32, meeting: Meeting, lanes: &[Thread<'_>]) -> Result<(), String> {
@@ -26,9 +27,9 @@ pub fn execute(gfx: u32, meeting: Meeting, lanes: &[Thread<'_>]) -> Result<(), S
                     *lane.words.get() = words[source as usize % width][0];
                 }
             }
-            Meeting::ProductF16 | Meeting::ProductBf16 if lanes.len() == width => {
+            Meeting::ProductF16 | Meeting::ProductBf16 | Meeting::ProductBytes if lanes.len() == width => {
                 let mut words: Vec<Operands> = lanes.iter().map(|lane| *lane.words.get().cast()).collect();
-                multiply_add(AmdMatrices::of(gfx), meeting == Meeting::ProductBf16, &mut words)?;
+                multiply_add(AmdMatrices::of(gfx), meeting, &mut words)?;
                 lanes.iter().zip(words).for_each(|(lane, [sums, ..])| *lane.words.get().cast() = sums);
             }
             _ => return Err(format!("reaches {} in a wave of {} threads", meeting.name(), lanes.len())),
@@ -37,36 +38,56 @@ pub fn execute(gfx: u32, meeting: Meeting, lanes: &[Thread<'_>]) -> Result<(), S
     Ok(())
 }
 
-/// `C += A B`, each 16 x 16. A lane has elements of row `lane % 16` of A, and of that column of B and C.
-fn multiply_add(matrices: AmdMatrices, bfloat: bool, lanes: &mut [Operands]) -> Result<(), String> {
-    // For a lane of group `g = lane / 16`: the depth of its operands' elements, and the row of its sums.
-    type Place = (usize, fn(usize, usize) -> usize);
-    let ((elements, depth), (sums, row)): (Place, Place) = match matrices {
-        AmdMatrices::Mfma => ((4, |g, i| 4 * g + i), (4, |g, i| 4 * g + i)),
-        AmdMatrices::Wmma11 => ((16, |_, i| i), (8, |g, i| 2 * i + g)),
-        AmdMatrices::Wmma12 => ((8, |g, i| 8 * g + i), (8, |g, i| 8 * g + i)),
+/// `C += A B`, where C is 16 x 16. Lane `16 g + r` has the `g`th part of the depth of A's row `r` and of B's column
+/// `r`, and some of C's column `r`.
+fn multiply_add(matrices: AmdMatrices, meeting: Meeting, lanes: &mut [Operands]) -> Result<(), String> {
+    // The parts of the depth, and the row of a lane's sum `i`.
+    let (parts, row): (usize, fn(usize, usize) -> usize) = match matrices {
+        AmdMatrices::Mfma => (4, |g, i| 4 * g + i),
+        AmdMatrices::Wmma11 => (1, |g, i| 2 * i + g),
+        AmdMatrices::Wmma12 => (2, |g, i| 8 * g + i),
         AmdMatrices::Packed => return Err("uses a matrix instruction that this GPU lacks".to_owned()),
     };
     if matrices == AmdMatrices::Wmma11 && (0..16).any(|lane| lanes[lane][1..] != lanes[lane + 16][1..]) {
         return Err("gives WMMA operands that differ between the halves of the wave".to_owned());
     }
-    let (mut a, mut b) = ([[0f32; 16]; 16], [[0f32; 16]; 16]);
-    for (lane, [_, a_words, b_words]) in lanes.iter().enumerate() {
-        for i in 0..elements {
-            let element = |words: &[u32; 8]| match (words[i / 2] >> (i % 2 * 16)) as u16 {
-                bits if bfloat => bf16::from_bits(bits).to_f32(),
-                bits => f16::from_bits(bits).to_f32(),
+    let line = |operand: usize, r: usize| -> [u32; 8] {
+        array::from_fn(|word| lanes[word / (8 / parts) * 16 + r][1 + operand][word % (8 / parts)])
+    };
+    let product = if meeting == Meeting::ProductBytes {
+        product::<32>(|operand, r| {
+            let (words, is_signed) = (line(operand, r), lanes[0][3][operand] != 0);
+            let bytes = words.map(u32::to_le_bytes);
+            array::from_fn(|k| bytes[k / 4][k % 4])
+                .map(|byte| if is_signed { byte.cast_signed().into() } else { byte.into() })
+        })
+    } else {
+        let widen = |bits| {
+            if meeting == Meeting::ProductBf16 { bf16::from_bits(bits).to_f32() } else { f16::from_bits(bits).to_f32() }
+        };
+        product::<16>(|operand, r| {
+            let words = line(operand, r);
+            array::from_fn(|k| widen((words[k / 2] >> (k % 2 * 16)) as u16))
+        })
+    };
+    let count = 256 / lanes.len();
+    for (lane, [sums, ..]) in lanes.iter_mut().enumerate() {
+        for (i, sum) in sums[..count].iter_mut().enumerate() {
+            let term = product[row(lane / 16, i)][lane % 16];
+            *sum = match meeting {
+                // Thirty-two products of bytes are exact in a float.
+                Meeting::ProductBytes => sum.wrapping_add_signed(term as i32),
+                _ => (f32::from_bits(*sum) + term).to_bits(),
             };
-            let k = depth(lane / 16, i);
-            (a[lane % 16][k], b[k][lane % 16]) = (element(a_words), element(b_words));
-        }
-    }
-    let add_row = |sums: [f32; 16], (a, b): (&f32, &[f32; 16])| array::from_fn(|column| sums[column] + a * b[column]);
-    let product = a.map(|a| a.iter().zip(&b).fold([0.0; 16], add_row));
-    for (lane, [own, ..]) in lanes.iter_mut().enumerate() {
-        for (i, sum) in own[..sums].iter_mut().enumerate() {
-            *sum = (f32::from_bits(*sum) + product[row(lane / 16, i)][lane % 16]).to_bits();
         }
     }
     Ok(())
+}
+
+/// `line(0, r)` gives a row of A, and `line(1, r)` a column of B.
+fn product<const DEPTH: usize>(line: impl Fn(usize, usize) -> [f32; DEPTH]) -> [[f32; 16]; 16] {
+    let columns: [_; 16] = array::from_fn(|column| line(1, column));
+    let b: [[f32; 16]; DEPTH] = array::from_fn(|k| array::from_fn(|column| columns[column][k]));
+    let add_row = |sums: [f32; 16], (a, b): (&f32, &[f32; 16])| array::from_fn(|column| sums[column] + a * b[column]);
+    array::from_fn(|row| line(0, row).iter().zip(&b).fold([0.0; 16], add_row))
 }

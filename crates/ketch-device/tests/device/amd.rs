@@ -9,7 +9,7 @@ use ketch_device::{Arch, Cache, Device, Error, Launch, Request, Simulation, Tool
 use crate::harness::{Kernel, WARP, mapped, source, words};
 use crate::{libraries, streams};
 
-const FAMILIES: [&str; 5] = ["gfx90c", "gfx90a", "gfx1030", "gfx1103", "gfx1201"];
+const FAMILIES: [&str; 7] = ["sm_80", "gfx90c", "gfx90a", "gfx942", "gfx1030", "gfx1103", "gfx1201"];
 
 /// Reads three matrices of 16 x 16, and gives `A Bᵀ`, then that times `C`.
 const TWO_PRODUCTS: &str = "
@@ -18,13 +18,13 @@ const TWO_PRODUCTS: &str = "
     const auto matrix = [&](u32 first) { return [=](u32 line, u32 chunk) { return shared + first + 8 * line + 4 * chunk; }; };
     LeftFragment left;
     RightFragment right;
-    LaneSums sums[4] = {};
+    LaneSums<float> sums[4] = {};
     load_fragment(left, matrix(0));
     load_fragment(right, matrix(128));
-    multiply_fragments(Half{}, sums[0], sums[1], left, right);
+    multiply_fragments(Half{}, Half{}, sums[0], sums[1], left, right);
     narrow_fragment(Half{}, left, sums[0], sums[1]);
     load_fragment_transposed(right, matrix(256));
-    multiply_fragments(Half{}, sums[2], sums[3], left, right);
+    multiply_fragments(Half{}, Half{}, sums[2], sums[3], left, right);
     UNROLL for (u32 block = 0; block < 4; block++) UNROLL for (u32 i = 0; i < LANE_ROWS * LANE_COLUMNS; i++) {
         const u32 row = i / LANE_COLUMNS * 8 + lane_row(), column = lane_part() * LANE_COLUMNS + i % LANE_COLUMNS;
         out[block / 2 * 256 + row * 16 + block % 2 * 8 + column] = (int)sums[block][i];
@@ -55,6 +55,44 @@ fn each_familys_fragments_multiply() {
     }
 }
 
+/// Reads two matrices of 16 x 32 bytes, and gives `A Bᵀ` added to the greatest integer.
+const BYTE_PRODUCT: &str = "
+    for (u32 i = t; i < 256; i += LANES) shared[i] = in[i];
+    sync_block();
+    LeftFragment left;
+    RightFragment right;
+    LaneSums<i32> sums[2];
+    UNROLL for (u32 i = 0; i < LANE_ROWS * LANE_COLUMNS; i++) sums[0][i] = sums[1][i] = 0x7fffffff;
+    load_fragment(left, [=](u32 line, u32 chunk) { return shared + 8 * line + 4 * chunk; });
+    load_fragment(right, [=](u32 line, u32 chunk) { return shared + 128 + 8 * line + 4 * chunk; });
+    multiply_fragments(A{}, B{}, sums[0], sums[1], left, right);
+    UNROLL for (u32 block = 0; block < 2; block++) UNROLL for (u32 i = 0; i < LANE_ROWS * LANE_COLUMNS; i++)
+        out[(i / LANE_COLUMNS * 8 + lane_row()) * 16 + block * 8 + lane_part() * LANE_COLUMNS + i % LANE_COLUMNS] = sums[block][i];";
+
+fn byte_products() -> [([&'static str; 2], String); 4] {
+    let types = [["i8", "i8"], ["i8", "u8"], ["u8", "i8"], ["u8", "u8"]];
+    types.map(|[a, b]| ([a, b], format!("typedef {a} A; typedef {b} B; {BYTE_PRODUCT}")))
+}
+
+#[test]
+fn each_family_multiplies_bytes_of_either_sign() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let input: Vec<_> = (0..256).map(|_| random.u32(..)).collect();
+    for (types, body) in byte_products() {
+        let element = |operand: usize, line: usize, k: usize| {
+            let byte = input[128 * operand + 8 * line + k / 4].to_le_bytes()[k % 4];
+            if types[operand] == "i8" { i32::from(byte.cast_signed()) } else { byte.into() }
+        };
+        let sum = |at: usize| (0..32).map(|k| element(0, at / 16, k) * element(1, at % 16, k)).sum();
+        let expected: Vec<_> = (0..256).map(|at| i32::MAX.wrapping_add(sum(at)) as u32).collect();
+        for device in FAMILIES.map(simulated) {
+            let arch = device.facts().arch;
+            let kernel = Kernel { body: &body, threads: arch.lanes(), ..WARP };
+            assert_eq!(kernel.run(&device, &input, 256).unwrap(), expected, "{arch} {types:?}");
+        }
+    }
+}
+
 #[test]
 fn shuffles_span_the_wave() {
     let kernel = Kernel { body: "out[t] = shuffle_xor_bits(t, LANES - 1);", threads: 128, ..WARP };
@@ -70,8 +108,9 @@ fn hiprtc(body: &str, arch: Arch) -> Result<Vec<u8>, Error> {
 #[test]
 fn hiprtc_compiles_the_fragments() {
     for arch in hiprtc_test_archs() {
-        for half in ["f16", "bf16"] {
-            assert!(hiprtc(&format!("typedef {half} Half; {TWO_PRODUCTS}"), arch).unwrap().starts_with(b"\x7fELF"));
+        let halves = ["f16", "bf16"].map(|half| format!("typedef {half} Half; {TWO_PRODUCTS}"));
+        for body in halves.into_iter().chain(byte_products().map(|(_, body)| body)) {
+            assert!(hiprtc(&body, arch).unwrap().starts_with(b"\x7fELF"));
         }
     }
 }
@@ -165,13 +204,7 @@ fn hip_does_the_same_with_no_graphs() {
 #[test]
 fn hip_calls_the_libraries() {
     let test = || {
-        for test in libraries::DEVICE_TESTS {
-            // No plan for AMD has a library pool float64 numbers.
-            if let Err(panic) = std::panic::catch_unwind(|| test(&Device::hip(1).unwrap())) {
-                let (_, failures) = panic.downcast_ref::<String>().unwrap().split_once(" runs:\n").unwrap();
-                assert!(failures.lines().all(|line| line.contains("pool of f64") && line.ends_with("compute in f64")));
-            }
-        }
+        libraries::DEVICE_TESTS.iter().for_each(|test| test(&Device::hip(1).unwrap()));
         // Only the libraries' handles stay, and the kernels that finish their epilogues.
         assert!(live_objects() <= libraries::DEVICE_TESTS.len() * 8, "{}", live_objects());
     };

@@ -1,5 +1,6 @@
 //! Attention on the matrix units, which runs `attention.cu`.
 
+use ketch_device::Arch;
 use ketch_ir::{DType, Dim, Graph, Tensor, Value};
 
 use super::{Lowering, Result, vector_width};
@@ -18,12 +19,16 @@ const LARGEST_HEAD: i64 = 256;
 pub fn has_kernel(graph: &Graph, inputs: &[Value], settings: &Settings) -> bool {
     let fits =
         |value: Value| graph.shape(value)[3].as_fixed().is_some_and(|size| size % 8 == 0 && size <= LARGEST_HEAD);
-    settings.matrix_type(graph.dtype(inputs[0])).is_some() && fits(inputs[0]) && fits(inputs[2])
+    settings.matrix_type(graph.dtype(inputs[0])).is_some()
+        && fits(inputs[0])
+        && fits(inputs[2])
+        && !Sizes::of(graph, inputs).shares(settings).is_empty()
 }
 
 /// A block's share of the work. `attention.cu` explains the terms.
 #[derive(Clone, Copy, Debug)]
 struct Share {
+    arch: Arch,
     warps_down: usize,
     warp_queries: usize,
     warps_deep: usize,
@@ -40,7 +45,7 @@ struct Sizes {
 
 impl Share {
     fn threads(&self) -> usize {
-        32 * self.warps_down * self.warps_deep
+        self.arch.lanes() * self.warps_down * self.warps_deep
     }
 
     fn blocks(&self, sizes: &Sizes) -> Dim {
@@ -57,7 +62,13 @@ impl Share {
 
     /// The registers that a thread's queries, scores and results take.
     fn registers(&self, sizes: &Sizes) -> usize {
-        self.warp_queries * (sizes.key_size / 2 + sizes.value_size + self.warp_keys) / 32
+        let [left, right] = self.arch.fragment_registers();
+        // Large fragments are loaded as they are needed, and the compiler keeps several in flight.
+        let queries = match left {
+            ..=4 => self.warp_queries * sizes.key_size * left / 256,
+            _ => self.warp_queries / 8 * left + 2 * right,
+        };
+        queries + self.warp_queries * (sizes.value_size + self.warp_keys) / self.arch.lanes()
     }
 
     /// The blocks that should share a multiprocessor, so that one's loads overlap another's arithmetic.
@@ -67,7 +78,8 @@ impl Share {
         wanted.min(by_memory).min(65536 / ((self.registers(sizes) + 48) * self.threads())).clamp(1, 6)
     }
 
-    /// Fitted by least squares to times that `--tune` logged on an H100.
+    /// Fitted by least squares to times that `--tune` logged on an H100. For AMD's GPUs, only the pace of
+    /// the arithmetic differs.
     fn microseconds(&self, sizes: &Sizes, settings: &Settings) -> f64 {
         let blocks = self.blocks(sizes).ceil_div(settings.multiprocessors).hint() as f64;
         let waves = (blocks / self.blocks_at_once(sizes, settings) as f64).ceil();
@@ -75,7 +87,8 @@ impl Share {
         let (size, keys) = ((sizes.key_size + sizes.value_size) as f64, self.warp_keys as f64);
         let warps = blocks * (self.warps_down * self.warps_deep) as f64;
         // Cycles for one step of one warp, on its quarter of a multiprocessor.
-        let scores = self.warp_queries as f64 * keys * (0.0029 * size + 0.27);
+        let pace = self.arch.peak_multiply_adds().map_or(0.0029, |peak| 4.0 / peak as f64);
+        let scores = self.warp_queries as f64 * keys * (pace * size + 0.27);
         let step = scores + keys * size * (0.004 + 0.02 / self.warps_down as f64) + 78.0;
         let loads = 0.053 * blocks * self.warps_deep as f64 * keys * size;
         let join = 0.039 * warps * (self.warp_queries * sizes.value_size) as f64;
@@ -84,6 +97,17 @@ impl Share {
 }
 
 impl Sizes {
+    fn of(graph: &Graph, inputs: &[Value]) -> Self {
+        let [queries, keys, values] = [0, 1, 2].map(|position| graph.shape(inputs[position]));
+        Self {
+            heads: &queries[0] * &queries[1],
+            queries: queries[2].clone(),
+            keys: keys[2].clone(),
+            key_size: keys[3].pin() as usize,
+            value_size: values[3].pin() as usize,
+        }
+    }
+
     /// The shares that fit this GPU, the one expected to be quickest first.
     fn shares(&self, settings: &Settings) -> Vec<Share> {
         let mut shares = Vec::new();
@@ -91,8 +115,9 @@ impl Sizes {
             [(1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 4), (3, 4), (4, 1), (4, 2), (5, 2), (6, 2), (8, 1)]
         {
             for (warp_queries, warp_keys) in [(16, 16), (16, 32), (16, 64), (16, 128), (32, 32), (32, 64)] {
-                let share = Share { warps_down, warp_queries, warps_deep, warp_keys };
-                let registers = (65536 / share.threads()).min(255) - 40;
+                let share = Share { arch: settings.arch, warps_down, warp_queries, warps_deep, warp_keys };
+                let for_the_rest = if settings.arch.is_amd() { 72 } else { 40 };
+                let registers = (65536 / share.threads()).min(255).saturating_sub(for_the_rest);
                 if share.shared_bytes(self) <= settings.arch.shared_bytes_per_block()
                     && share.registers(self) <= registers
                 {
@@ -109,15 +134,9 @@ impl Lowering<'_> {
     pub(super) fn attention(&mut self, group: &Group, scale: u32) -> Result<Vec<Step>> {
         let (graph, settings) = (self.graph, self.memory.settings);
         let node = &graph[group.root];
-        let (shape, key_shape) = (&node.ty.shape, graph.shape(node.inputs[1]));
+        let shape = &node.ty.shape;
         let half = settings.matrix_type(node.ty.dtype).unwrap_or(DType::F16);
-        let sizes = Sizes {
-            heads: &shape[0] * &shape[1],
-            queries: shape[2].clone(),
-            keys: key_shape[2].clone(),
-            key_size: key_shape[3].pin() as usize,
-            value_size: shape[3].pin() as usize,
-        };
+        let sizes = Sizes::of(graph, &node.inputs);
         // The element of a tensor whose heads may each serve several query heads.
         let vector_at = |shape: &[Dim], width: usize| {
             let mut at = Index::coordinate("head", &sizes.heads).unravel(&node.ty.shape[..2]);
@@ -139,9 +158,6 @@ impl Lowering<'_> {
 
         let mut shares = sizes.shares(&settings);
         shares.truncate(self.wanted);
-        if shares.is_empty() {
-            return Err(self.unsupported(group.root, "its heads do not fit in shared memory".to_owned()));
-        }
         let step = |share: Share| {
             let mut source = self.source(&[]);
             operands.iter().for_each(|(function, pieces)| source.define_address(function, &COORDINATES, pieces));
@@ -170,7 +186,7 @@ impl Lowering<'_> {
             let operations = 2.0 * scores * (sizes.key_size + sizes.value_size) as f64;
             let cost = Cost { operations, bytes: 0.0, microseconds: share.microseconds(&sizes, &settings) };
             let geometry = Geometry::row(share.blocks(&sizes), share.threads(), share.shared_bytes(&sizes));
-            let Share { warps_down, warp_queries, warps_deep, warp_keys } = share;
+            let Share { warps_down, warp_queries, warps_deep, warp_keys, .. } = share;
             let name = format!(
                 "attention {shape} over {} keys ({warps_down}x{warp_queries} by {warps_deep}x{warp_keys})",
                 sizes.keys

@@ -39,6 +39,8 @@ pub enum Unit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     pub unit: Unit,
+    /// The threads of a warp.
+    pub lanes: usize,
     pub rows: usize,
     pub columns: usize,
     pub warps_down: usize,
@@ -122,7 +124,7 @@ const BARRIER_BYTES: usize = 8;
 impl Tile {
     /// The threads that multiply.
     pub fn workers(&self) -> usize {
-        32 * self.warps_down * self.warps_across * self.warps_deep
+        self.lanes * self.warps_down * self.warps_across * self.warps_deep
     }
 
     pub fn threads(&self) -> usize {
@@ -199,6 +201,13 @@ impl Tile {
         self.rows * self.columns * self.warps_deep / self.workers()
     }
 
+    /// The registers of a thread that multiplies fragments: its sums, one set of fragments, and addresses.
+    fn multiplying_registers(&self, settings: &Settings) -> usize {
+        let [left, right] = settings.arch.fragment_registers();
+        let rights = if right <= 8 { self.columns / self.warps_across / 16 } else { 1 };
+        self.sums() + self.rows / self.warps_down / 16 * left + rights * right + 48
+    }
+
     /// How many blocks fit a multiprocessor's shared memory and registers.
     pub fn blocks_per_multiprocessor(&self, problem: &Problem, settings: &Settings) -> usize {
         let loading = if problem.computed_width.is_some() { 80 } else { 0 };
@@ -223,7 +232,8 @@ impl Tile {
     pub fn batch(&self, problem: &Problem, settings: &Settings) -> usize {
         let share = REGISTERS / (self.threads() * self.promised_blocks(problem, settings));
         match self.shifted_registers().map_or(share.min(255), |(_, worker)| worker).saturating_sub(self.sums()) {
-            104.. => 4,
+            // AMD's compiler needs more registers for the same work.
+            104.. if !settings.arch.is_amd() => 4,
             64.. => 2,
             _ => 1,
         }
@@ -249,6 +259,7 @@ impl Problem {
             for split in if arch.has_clusters() { &[1, 2, 3, 4, 6, 8][..] } else { &[1] }.iter().copied() {
                 let tile = Tile {
                     unit,
+                    lanes: arch.lanes(),
                     rows,
                     columns,
                     warps_down,
@@ -260,6 +271,9 @@ impl Problem {
                     loaders,
                     paired: false,
                 };
+                if unit == Unit::Warp && tile.multiplying_registers(settings) > (REGISTERS / tile.threads()).min(255) {
+                    continue;
+                }
                 let own = slabs.div_ceil(split);
                 if split > 1
                     && (own < 2 || own * (split - 1) >= slabs || tile.blocks(self) > 3 * settings.multiprocessors)
@@ -300,13 +314,15 @@ impl Problem {
         let most = (24 << 10) / tile.slab_bytes();
         let dividing = |most: usize| (1..=most).rev().find(|count| own.is_multiple_of(*count)).unwrap_or(1);
         // The first stages' loads are unrolled, and computed ones are long.
-        let longest = if self.computed_width.is_some() { 4 } else { 24 };
+        // AMD's copies go through registers too, and land at once, so that a third stage would gain nothing.
+        let is_synchronous = self.computed_width.is_some() || settings.arch.is_amd();
+        let longest = if is_synchronous { 4 } else { 24 };
         if own <= room.min(longest) && !self.depth_varies {
             let stage_slabs = dividing(most.min(4));
             return Some(Tile { stages: own / stage_slabs, stage_slabs, ..tile });
         }
-        let stage_slabs = if self.computed_width.is_some() { 1 } else { dividing(most.min(room / 4).min(3)) };
-        let stages = (room / stage_slabs).min(if self.computed_width.is_some() { 2 } else { 6 });
+        let stage_slabs = if is_synchronous { 1 } else { dividing(most.min(room / 4).min(3)) };
+        let stages = (room / stage_slabs).min(if is_synchronous { 2 } else { 6 });
         (stages >= 2).then_some(Tile { stages, stage_slabs, ..tile })
     }
 }

@@ -10,6 +10,7 @@ use crate::settings::Settings;
 /// Each tile that is already chosen makes the next of its shape look this much slower, so that rivals are varied.
 const SAMENESS: f64 = 0.15;
 
+// Nothing has been timed on an AMD GPU, so there the same figures serve, with its own pace of arithmetic and fragments.
 // Fitted by least squares to 3,500 times that `--tune` logged on an H100. They are in cycles unless their names say otherwise.
 const CYCLES_PER_MICROSECOND: f64 = 1750.0;
 const LAUNCH_MICROSECONDS: f64 = 0.901;
@@ -88,7 +89,8 @@ impl Problem {
         let room = tile.blocks_per_multiprocessor(self, settings) as f64;
         let load = Load { blocks, at_once: blocks.min(room), waves: (blocks / room).ceil() };
         // They overlap, but not perfectly.
-        let limits = [self.loading(tile, &load), self.multiplying(tile, &load), self.waiting(tile, &load, settings)];
+        let limits =
+            [self.loading(tile, &load), self.multiplying(tile, &load, settings), self.waiting(tile, &load, settings)];
         let body = limits.iter().map(|cycles| cycles.powf(2.5)).sum::<f64>().powf(0.4);
         let starts = if tile.staying_clusters(self, settings).is_some() { 1.0 } else { load.waves };
         let ends = self.storing(tile, &load)
@@ -118,12 +120,15 @@ impl Problem {
     }
 
     /// The matrix units, or their reads of shared memory.
-    fn multiplying(&self, tile: &Tile, load: &Load) -> f64 {
+    fn multiplying(&self, tile: &Tile, load: &Load, settings: &Settings) -> f64 {
+        let arch = settings.arch;
         let (column_reads, pace) = match tile.unit {
-            Unit::Warp => (tile.warps_down, WARP_PACE),
+            Unit::Warp => (tile.warps_down, arch.peak_multiply_adds().map_or(WARP_PACE, |peak| 2048.0 / peak as f64)),
             Unit::Warpgroup => (tile.rows / 64, WARPGROUP_PACE),
         };
-        let reads = (tile.rows * tile.warps_across + tile.columns * column_reads) as f64;
+        // Where several lanes hold the same elements, each reads them.
+        let [left, right] = arch.fragment_registers().map(|registers| registers * tile.lanes / 128);
+        let reads = (tile.rows * tile.warps_across * left + tile.columns * column_reads * right) as f64;
         load.blocks * self.slabs(tile) * (reads * SHARED_ROW).max((tile.rows * tile.columns) as f64 / 32.0 * pace)
     }
 

@@ -4,7 +4,7 @@
 macro_rules! on_every_device {
     ($($test:ident),+ $(,)?) => {
         mod sim {
-            $(#[test] fn $test() { super::$test(&ketch_device::Device::sim(Default::default())) })+
+            $(#[test] fn $test() { super::$test(&crate::simulator()) })+
         }
         mod cuda {
             $(#[test] #[ignore = "needs a GPU"] fn $test() { super::$test(&ketch_device::Device::cuda(0).unwrap()) })+
@@ -13,6 +13,7 @@ macro_rules! on_every_device {
 }
 
 mod accumulators;
+mod amd;
 mod decoding;
 mod integers;
 mod layers;
@@ -25,7 +26,7 @@ mod recurrent;
 mod sizes;
 mod suppress;
 
-use ketch_device::Device;
+use ketch_device::{Device, Simulation};
 use ketch_gpu::plan::Plan;
 use ketch_gpu::runtime::{Options, Program};
 use ketch_gpu::{Libraries, Precision, Settings};
@@ -33,6 +34,11 @@ use ketch_ir::{DType, Graph, Tensor};
 use ketch_testing::Case;
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
+
+/// It models the architecture that `KETCH_SIM_ARCH` names, if that is set.
+fn simulator() -> Device {
+    Device::sim(std::env::var("KETCH_SIM_ARCH").map(|name| Simulation::of(name.parse().unwrap())).unwrap_or_default())
+}
 
 fn settings(device: &Device, precision: Precision) -> Settings {
     Settings {

@@ -3,7 +3,7 @@
 use ketch_device::{Arch, Cache, Toolchain};
 use ketch_gpu::runtime::{Code, Compiler};
 use ketch_gpu::{Precision, Settings, lower_with_rivals};
-use ketch_ir::DType;
+use ketch_ir::{DType, Graph};
 use ketch_testing::{Case, Recipe, recurrent_layers};
 
 use crate::decoding::{caches, gated_layer, plain_attentions};
@@ -14,9 +14,8 @@ use crate::order::{scan_graphs, scatter_graph, sort_graphs};
 use crate::sizes::varying_layers;
 use crate::suppress::suppress_graph;
 
-fn compiles_for(arch: &str) {
-    let arch: Arch = arch.parse().unwrap();
-    let compiler = Compiler { toolchain: Toolchain::Nvrtc, arch, cache: Cache::default() };
+/// Graphs that between them need every kind of kernel.
+pub fn every_kind() -> impl Iterator<Item = Graph> {
     let random = (0..8).map(|seed| Case::random(seed, &Recipe::default()));
     let others = integer_layers()
         .into_iter()
@@ -26,13 +25,13 @@ fn compiles_for(arch: &str) {
         .chain(recurrent_layers());
     let cases = LAYERS.iter().map(|text| layer(text)).chain(random).chain(others).map(|case| case.graph);
     let scatters = [DType::F16, DType::I8, DType::F64].map(|dtype| scatter_graph(dtype, "add", 12));
-    for (number, graph) in cases
-        .chain([suppress_graph([1, 3, 900, 50], true)])
-        .chain(scan_graphs())
-        .chain(sort_graphs())
-        .chain(scatters)
-        .enumerate()
-    {
+    cases.chain([suppress_graph([1, 3, 900, 50], true)]).chain(scan_graphs()).chain(sort_graphs()).chain(scatters)
+}
+
+fn compiles_for(arch: &str) {
+    let arch: Arch = arch.parse().unwrap();
+    let compiler = Compiler { toolchain: Toolchain::Nvrtc, arch, cache: Cache::default() };
+    for (number, graph) in every_kind().enumerate() {
         let graph = optimized(&graph);
         for precision in [Precision::F16, [Precision::F32, Precision::Bf16][number % 2]] {
             let settings = Settings {

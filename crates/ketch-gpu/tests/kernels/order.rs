@@ -9,7 +9,7 @@ use crate::{run_plan, settings};
 on_every_device!(scans, sorts, scatters_combine_every_type, a_scatter_reports_a_wrong_index);
 
 /// Whole numbers with many repeats, so that sums are exact in any order.
-fn whole_numbers(graph: &Graph, range: std::ops::Range<i64>) -> Vec<Tensor> {
+pub fn whole_numbers(graph: &Graph, range: std::ops::Range<i64>) -> Vec<Tensor> {
     let mut random = fastrand::Rng::with_seed(graph.len() as u64);
     let input = |(_, value): &(String, _)| {
         let ty = &graph[*value].ty;
@@ -24,7 +24,7 @@ fn run(device: &Device, graph: &Graph, inputs: &[Tensor]) -> crate::Outcome<Vec<
     run_plan(device, ketch_gpu::lower(graph, &settings(device, Precision::F32))?, inputs)
 }
 
-fn assert_exact(device: &Device, graph: &Graph, inputs: &[Tensor]) {
+pub fn assert_exact(device: &Device, graph: &Graph, inputs: &[Tensor]) {
     let values = |tensors: Vec<Tensor>| tensors.iter().map(|tensor| tensor.to_f64().unwrap()).collect::<Vec<_>>();
     let expected = ketch_cpu::reference::run(graph, inputs).unwrap();
     assert!(values(run(device, graph, inputs).unwrap()) == values(expected), "{graph}");

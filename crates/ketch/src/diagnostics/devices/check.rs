@@ -16,7 +16,7 @@ struct Sample {
     nodes: &'static str,
 }
 
-const SAMPLES: [Sample; 5] = [
+const SAMPLES: [Sample; 6] = [
     Sample {
         name: "convolutions and pools",
         input: &[1, 3, 22, 18],
@@ -41,6 +41,14 @@ const SAMPLES: [Sample; 5] = [
         input: &[1, 2, 70, 32],
         weights: &[("w", &[32, 32])],
         nodes: "q = MatMul x w; y = Attention q x x",
+    },
+    Sample {
+        name: "8-bit products",
+        input: &[1, 32, 9, 7],
+        weights: &[("w", &[32, 32, 3, 3]), ("v", &[32, 32, 1, 1])],
+        nodes: "const s f32[] 127; a = Mul x s; b = Mul w s; c = Mul v s; m = Abs a
+            i = Cast a to=3; u = Cast m to=2; j = Cast b to=3; k = Cast c to=3
+            p = ConvInteger i j pads=[1,1,1,1]; q = ConvInteger u k; t = Add p q; y = Cast t to=1",
     },
     Sample {
         name: "scans and sorting",

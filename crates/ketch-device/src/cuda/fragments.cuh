@@ -1,0 +1,51 @@
+// A warp's matrix products, as every GPU's prelude offers them. `hip/fragments.h` defines these names for AMD's.
+// The simulator compiles this same text, over its models of the instructions.
+//
+// A fragment is 16 lines with 32 bytes of depth: rows of a left operand, or columns of a right one. Their product is
+// two blocks of 16 x 8 sums. Of each block, a lane has LANE_ROWS rows, eight apart from `lane_row()` on, and in each of
+// those LANE_COLUMNS neighbouring columns. The ROW_LANES lanes that share a row lie ROW_LANE_STEP apart, and
+// `lane_part()` numbers them in the order of their columns.
+
+#if __CUDA_ARCH__ >= 750
+
+// For a loop over the depth, which stays a loop where each product is many instructions.
+#define UNROLL_FRAGMENTS UNROLL
+constexpr u32 ROW_LANES = 4, ROW_LANE_STEP = 1, LANE_ROWS = 2, LANE_COLUMNS = 2;
+DEVICE u32 lane_index() { return thread_index() % LANES; }
+DEVICE u32 lane_row() { return thread_index() % LANES / 4; }
+DEVICE u32 lane_part() { return thread_index() % 4; }
+
+struct LeftFragment { u32 words[4]; };
+struct RightFragment { u32 words[4]; };
+// A lane's part of one block, row by row.
+template <class Sum> using LaneSums = Sum[LANE_ROWS * LANE_COLUMNS];
+
+// `at(line, chunk)` gives the address in shared memory of a line's first or second 16 bytes.
+template <class At> DEVICE void load_fragment(LeftFragment& to, At at) {
+    load_matrices(to.words, at(lane_index() % 16, lane_index() / 16));
+}
+template <class At> DEVICE void load_fragment(RightFragment& to, At at) {
+    load_matrices(to.words, at(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2));
+}
+
+// These two make 16-bit operands for each other alone, since they may order the depth in their own way.
+// Here `at(depth, chunk)` gives the address of the first or second eight columns.
+template <class At> DEVICE void load_fragment_transposed(RightFragment& to, At at) {
+    load_matrices_transposed(to.words, at(lane_index() % 16, lane_index() / 16));
+}
+DEVICE u32 ketch_pair(f16, const float* from) { return narrow_pair_f16(from[0], from[1]); }
+DEVICE u32 ketch_pair(bf16, const float* from) { return narrow_pair_bf16(from[0], from[1]); }
+template <class T> DEVICE void narrow_fragment(T, LeftFragment& to, const LaneSums<float>& low, const LaneSums<float>& high) {
+    UNROLL for (u32 i = 0; i < 4; i++) to.words[i] = ketch_pair(T{}, (i < 2 ? low : high) + i % 2 * 2);
+}
+
+// Adds the product to two blocks. The operands are both f16 or both bf16, with float sums, or 8-bit integers with i32.
+template <class A, class B, class Sum>
+DEVICE void multiply_fragments(A, B, LaneSums<Sum>& low, LaneSums<Sum>& high, const LeftFragment& left, const RightFragment& right) {
+    UNROLL for (u32 i = 0; i < 2; i++) {
+        if constexpr (sizeof(A) == 1) multiply_add(A{}, B{}, i ? high : low, left.words, right.words[2 * i], right.words[2 * i + 1]);
+        else multiply_add(A{}, i ? high : low, left.words, right.words[2 * i], right.words[2 * i + 1]);
+    }
+}
+
+#endif
