@@ -1,0 +1,120 @@
+"""Checks the AMD back end with no GPU: on the simulator's models, and with the real hiprtc where there is one.
+
+Models take turns on the architectures. With KETCH_EXHAUSTIVE set, every model meets every one.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import onnx.parser
+
+from checks import outlines
+from checks.code_objects import Inspector
+from checks.harness import CheckError, Ketch, Tally
+
+# With the instruction that each multiplies float16, bfloat16 and bytes with. Where it has none, any will do.
+INSTRUCTIONS = {
+    "gfx90c": ("v_mad_mix_f32", "", ""),
+    "gfx90a": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k", "v_mfma_i32_16x16x16i8"),
+    "gfx942": ("v_mfma_f32_16x16x16_f16", "v_mfma_f32_16x16x16_bf16", "v_mfma_i32_16x16x32_i8"),
+    "gfx1030": ("v_dot2", "", "v_dot4"),
+    "gfx1103": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"),
+    "gfx1201": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"),
+}
+ARCHS = list(INSTRUCTIONS)
+# The simulator models gfx942 as it does gfx90a.
+FAMILIES = [arch for arch in ARCHS if arch != "gfx942"]
+SPILLS = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
+PRODUCTS = """
+<ir_version: 10, opset_import: ["" : 23]>
+products (float16[1,32,9,7] x, float16[32,32,3,3] w, bfloat16[1,2,40,32] q, uint8[40,64] a, int8[64,32] b)
+    => (float16[1,32,7,5] c, bfloat16[1,2,40,32] y, int32[40,32] p) {
+    c = Conv(x, w)
+    y = Attention(q, q, q)
+    p = MatMulInteger(a, b)
+}
+"""
+
+
+def turns(archs: Sequence[str], number: int) -> Sequence[str]:
+    return archs if "KETCH_EXHAUSTIVE" in os.environ else [archs[number % len(archs)]]
+
+
+def simulate(tally: Tally, ketch: Ketch, pitfalls: Sequence[Path], detector: Path | None) -> None:
+    for family in FAMILIES:
+        cases = [case for number, case in enumerate(pitfalls) if family in turns(FAMILIES, number)]
+        with tally.attempt(f"pitfalls as {family}"):
+            for case in cases:
+                ketch.test(case, "--target", "sim", "--arch", family)
+            tally.succeed(f"pitfalls as {family}: {len(cases)} cases", len(cases))
+    if detector is None:
+        tally.skip("yolox-nano as an AMD GPU: give --models or KETCH_MODELS")
+        return
+    for family in turns(FAMILIES, FAMILIES.index("gfx90a")):
+        with tally.attempt(f"yolox-nano as {family}"):
+            error = ketch.test(detector, "--target", "sim", "--arch", family, "--fp16", "--relative-l2", "0.005")
+            tally.succeed(f"yolox-nano as {family}, in float16: relative L2 {error:.1e}")
+
+
+def inspect_kernels(ketch: Ketch, inspector: Inspector, model: Path, arch: str) -> tuple[int, set[int]]:
+    """Gives the number of kernels, and which of the architecture's INSTRUCTIONS some of them had to have."""
+    dump, used = model.with_name(arch), set()
+    ketch.json("compile", model, "--target", "hip", "--arch", arch, "--fp16", "--dump", dump)
+    launches = {launch["kernel"]: launch for launch in json.loads((dump / "launches.json").read_text())}
+    for kernel, launch in launches.items():
+        code, source = ((dump / "kernels" / f"{kernel}.{kind}").read_bytes() for kind in ("hsaco", "hip"))
+        if any((spills := inspector.facts(code, *SPILLS)).values()):
+            raise CheckError(f"{launch['name']} spills: {spills}")
+        if launch["entry"] in ("product", "attention"):
+            is_bfloat = b"#define LeftElement bf16" in source or b"#define Half bf16" in source
+            kind = 2 if b"#define INTEGERS 1" in source else int(is_bfloat)
+            if not any(line.startswith(INSTRUCTIONS[arch][kind]) for line in inspector.instructions(code, arch)):
+                raise CheckError(f"{launch['name']} has no {INSTRUCTIONS[arch][kind]}")
+            used.add(kind)
+    return len(launches), used
+
+
+def compile_model(
+    tally: Tally, ketch: Ketch, inspector: Inspector, model: onnx.ModelProto, archs: Sequence[str], kinds: set[int]
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "model.onnx")
+        onnx.save(model, file)
+        for arch in archs:
+            what = f"{model.graph.name} for {arch}"
+            with tally.attempt(what):
+                count, used = inspect_kernels(ketch, inspector, file, arch)
+                if used != kinds:
+                    raise CheckError("some of its products are not made of fragments")
+                tally.succeed(f"{what}: {count} kernels, with no spills and the right instructions")
+
+
+def says_there_is_no_gpu(tally: Tally, ketch: Ketch) -> None:
+    what = "the real HIP runtime with no GPU"
+    if Path("/dev/kfd").exists():
+        tally.skip(f"{what}: there is one")
+        return
+    done = subprocess.run([ketch.binary, "check", "--target", "hip"], capture_output=True, text=True, timeout=60)
+    is_right = done.returncode == 1 and "the HIP runtime finds no AMD GPU" in done.stderr
+    (tally.succeed if is_right else tally.fail)(f"{what}: {done.stderr.strip()}")
+
+
+def compile_with_hiprtc(tally: Tally, ketch: Ketch) -> None:
+    root = Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+    found = sorted(root.glob("lib/libamd_comgr.so.*")) if any(root.glob("lib/libhiprtc.so.*")) else []
+    if not found:
+        report = tally.fail if "KETCH_REQUIRE_HIPRTC" in os.environ else tally.skip
+        report(f"compiling for AMD GPUs: there is no hiprtc in {root}; docs/amd.md says how to get it")
+        return
+    inspector = Inspector(found[0])
+    says_there_is_no_gpu(tally, ketch)
+    compile_model(tally, ketch, inspector, onnx.parser.parse_model(PRODUCTS), ARCHS, {0, 1, 2})
+    for number, name in enumerate(outlines.names()):
+        model = outlines.filled(name)
+        model.graph.name = name
+        compile_model(tally, ketch, inspector, model, turns(ARCHS, number), {0})
