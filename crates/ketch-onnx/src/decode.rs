@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use crate::error::{invalid, unsupported};
 use crate::file::{ExternalFiles, mistaken_for_model};
 use crate::model::{Attribute, Body, Function, Node, Operator, Opsets};
+use crate::order::in_order;
 use crate::tensor::{element_type, read_tensor};
 use crate::{ErrorKind, Extent, Model, Port, Result, proto};
 
@@ -106,7 +107,7 @@ fn nodes(protos: Vec<proto::NodeProto>, files: &ExternalFiles) -> Result<Vec<Nod
             outputs: proto.output,
         })
     };
-    protos.into_iter().map(node).collect()
+    protos.into_iter().map(node).collect::<Result<_>>().map(in_order)
 }
 
 fn attributes(protos: Vec<proto::AttributeProto>, files: &ExternalFiles) -> Result<Vec<(String, Attribute)>> {

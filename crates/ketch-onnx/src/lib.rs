@@ -23,6 +23,7 @@ mod import;
 mod model;
 mod names;
 mod ops;
+mod order;
 mod segment;
 mod symbols;
 mod tensor;

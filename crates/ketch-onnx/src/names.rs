@@ -45,7 +45,7 @@ impl Body {
     }
 
     /// The names that it takes from the bodies around it.
-    fn captured(&self) -> impl Iterator<Item = &String> {
+    pub(crate) fn captured(&self) -> impl Iterator<Item = &String> {
         let Names { varying, constant, last_uses } = &self.names;
         let is_own =
             |name| varying.contains(name) || constant.contains_key(name) || self.initializers.contains_key(name);

@@ -44,6 +44,16 @@ fn initializers_are_no_inputs_and_minus_one_is_free() {
     assert_eq!(input.shape, Some(vec![Extent::Free(String::new()), Extent::Fixed(2)]));
 }
 
+#[test]
+fn nodes_may_be_out_of_order_but_not_in_a_cycle() {
+    let text = "const x f32[] 3; const yes bool[] 1; c = Sub b a; b = Mul a a; a = Neg x; output y; y = If yes";
+    let mut sketch = Sketch::new(17, text).subgraph("then_branch", "e = Neg d; d = Add c c; output e");
+    sketch.graph.node.rotate_right(1);
+    assert_eq!(run(&open(&sketch), &[]).unwrap(), [tensor("f32[] -24")]);
+    let error = run(&open(&Sketch::new(17, "a = Neg b; b = Neg a; output b")), &[]).unwrap_err();
+    assert!(error.message.contains("no earlier node's output"), "{error}");
+}
+
 /// A model whose output is the bytes 4 and 5 of a file.
 fn referring_to(location: &str) -> Vec<u8> {
     let entry = |(key, value): (&str, &str)| StringStringEntryProto { key: key.into(), value: value.into() };
