@@ -5,6 +5,7 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 use ketch_ir::{DType, Op, Unary};
 
 use super::Rule::{self, Many, One};
+use super::random::fractions;
 use crate::Result;
 use crate::call::Call;
 use crate::error::unsupported;
@@ -143,10 +144,13 @@ fn hardmax<'a>(c: &Call<'a>, x: Term<'a>, axis: usize) -> Result<Term<'a>> {
 
 fn dropout<'a>(c: &Call<'a>) -> Result<Vec<Term<'a>>> {
     let x = c.input(0)?;
-    let is_training = c.optional(2).map_or(Ok(0.0), Term::to_float)? != 0.0;
-    if is_training && c.optional(1).map_or(Ok(0.5), Term::to_float)? != 0.0 {
-        return Err(unsupported!("training mode"));
+    if c.optional(2).map_or(Ok(0.0), Term::to_float)? == 0.0 {
+        let kept = c.builder.scalar(if c.opset < 10 { x.dtype() } else { DType::Bool }, 1.0);
+        return Ok(vec![x, kept.broadcast(&x.shape())?]);
     }
-    let kept = c.builder.scalar(if c.opset < 10 { x.dtype() } else { DType::Bool }, 1.0);
-    Ok(vec![x, kept.broadcast(&x.shape())?])
+    let wide = x.widened()?;
+    let ratio = c.optional(1).unwrap_or(wide.like(0.5)).to_scalar()?.cast(wide.dtype())?;
+    let draws = fractions(c, c.int("seed")?.map(|seed| seed as f64), &x.shape(), wide.dtype())?;
+    let kept = draws.less(ratio)?.unary(Unary::Not)?;
+    Ok(vec![kept.select(wide.div(ratio.like(1.0).sub(ratio)?)?, 0.0)?.cast(x.dtype())?, kept])
 }

@@ -1,11 +1,12 @@
 //! Operators that make a tensor from no data.
 
-use ketch_ir::{Compare, DType, Dim, Op, Shape, Tensor};
+use ketch_ir::{Compare, DType, Dim, Op, Shape, Tensor, Unary};
 
 use super::Rule::{self, One};
 use crate::Result;
 use crate::call::Call;
 use crate::error::{ensure, unsupported};
+use crate::fold::Dependence;
 use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
@@ -57,7 +58,7 @@ fn trilu<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     low.compare(Compare::LessOrEqual, high.into())?.select(x, 0.0)
 }
 
-/// A scalar that is a whole number. A free size stays free, even if it has been cast to a float.
+/// A scalar that is sure to be a whole number. A free size stays free, even if it has been cast to a float.
 fn whole(x: Term<'_>) -> Result<Option<Dim>> {
     /// Float32 holds every integer up to here.
     const EXACT: i64 = 1 << 24;
@@ -73,6 +74,7 @@ fn whole(x: Term<'_>) -> Result<Option<Dim>> {
         (Op::Cast, Some(source)) if source.dtype().is_integer() && x.dtype().bytes() >= 4 => {
             Ok(Some(source.to_dim()?).filter(|size| size.less_than(EXACT) && !size.less_than(-EXACT)))
         }
+        _ if x.dependence() != Dependence::Constants => Ok(None),
         _ => {
             let value = x.to_float()?;
             Ok((value.fract() == 0.0 && value.abs() < EXACT as f64).then(|| Dim::fixed(value as i64)))
@@ -81,14 +83,18 @@ fn whole(x: Term<'_>) -> Result<Option<Dim>> {
 }
 
 fn range<'a>(c: &Call<'a>) -> Result<Term<'a>> {
-    let (start, limit, delta) = (c.input(0)?.to_scalar()?, c.input(1)?, c.input(2)?.to_scalar()?);
+    let (start, limit, delta) = (c.input(0)?.to_scalar()?, c.input(1)?.to_scalar()?, c.input(2)?.to_scalar()?);
     ensure!(delta.to_float()? != 0.0, "the step is zero");
-    let count = match (whole(start)?, whole(limit.to_scalar()?)?, whole(delta)?) {
+    let count = match (whole(start)?, whole(limit)?, whole(delta)?) {
         (Some(start), Some(limit), Some(step)) => {
             let step = step.pin();
             ((limit - start) * step.signum()).ceil_div(step.saturating_abs())
         }
-        _ => Dim::fixed(((limit.to_float()? - start.to_float()?) / delta.to_float()?).ceil() as i64),
+        // Rounded as ONNX Runtime does. Only the count is read, so the ends are free to change.
+        _ => {
+            let span = limit.widened()?.sub(start.widened()?)?.cast(DType::F64)?;
+            span.div(delta.cast(DType::F64)?)?.unary(Unary::Ceil)?.cast(DType::I64)?.to_dim()?
+        }
     };
     let count = if count.less_than(0) { Dim::fixed(0) } else { count };
     let wide = if start.dtype().is_float() { start.widened()?.dtype() } else { DType::I64 };

@@ -9,7 +9,7 @@ use crate::error::{ensure, unsupported};
 use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
-    ("BatchNormalization", One(batch_norm)),
+    ("BatchNormalization", Many(batch_norm)),
     ("GroupNormalization", One(group_norm)),
     ("InstanceNormalization", One(instance_norm)),
     ("LRN", One(local_response_norm)),
@@ -38,14 +38,35 @@ fn per_channel<'a>(x: Term<'a>, scale: Term<'a>, shift: Term<'a>) -> Result<Term
     x.mul(spread(scale)?.broadcast(&x.shape())?)?.add(spread(shift)?.broadcast(&x.shape())?)
 }
 
-fn batch_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
-    if c.flag("training_mode", false)? {
-        return Err(unsupported!("training mode"));
-    }
+/// In training mode it takes the batch's own statistics, and also gives the running ones moved towards those.
+fn batch_norm<'a>(c: &Call<'a>) -> Result<Vec<Term<'a>>> {
     let x = c.input(0)?;
     let vector = |position| c.input(position)?.cast(if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
-    let scale = vector(1)?.div(vector(4)?.add(epsilon(c)?)?.unary(Unary::Sqrt)?)?;
-    per_channel(x, scale, vector(2)?.sub(vector(3)?.mul(scale)?)?)
+    let normalized = |mean: Term<'a>, variance: Term<'a>| {
+        let scale = vector(1)?.div(variance.add(epsilon(c)?)?.unary(Unary::Sqrt)?)?;
+        per_channel(x, scale, vector(2)?.sub(mean.mul(scale)?)?)
+    };
+    if !c.flag("training_mode", false)? {
+        // Before opset 14, only the number of outputs says that a node is training.
+        return if c.wants(1) {
+            Err(unsupported!("training before opset 14"))
+        } else {
+            Ok(vec![normalized(vector(3)?, vector(4)?)?])
+        };
+    }
+    let [mean, variance] = moments(x.widened()?, &(0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>(), true)?;
+    let (mean, variance, momentum) = (mean.along(0, 1)?, variance.along(0, 1)?, c.float_or("momentum", 0.9)?);
+    let running = |position, own: Term<'a>| {
+        vector(position)?.mul(momentum)?.add(own.mul(1.0 - momentum)?)?.cast(c.input(position)?.dtype())
+    };
+    Ok(vec![normalized(mean, variance)?, running(3, mean)?, running(4, variance)?])
+}
+
+/// The mean, and the mean square of the distance from it, or else from zero.
+fn moments<'a>(x: Term<'a>, axes: &[usize], center: bool) -> Result<[Term<'a>; 2]> {
+    let mean = x.reduce(Reduce::Mean, axes)?;
+    let deviation = if center { x.sub(mean)? } else { x };
+    Ok([mean, deviation.mul(deviation)?.reduce(Reduce::Mean, axes)?])
 }
 
 fn instance_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
@@ -77,10 +98,7 @@ fn layer_norm<'a>(c: &Call<'a>) -> Result<Vec<Term<'a>>> {
 
 /// The mean, and one over the standard deviation.
 fn statistics(x: Term<'_>, first: usize, center: bool, epsilon: f64) -> Result<[Term<'_>; 2]> {
-    let axes: Vec<_> = (first..x.rank()).collect();
-    let mean = x.reduce(Reduce::Mean, &axes)?;
-    let deviation = if center { x.sub(mean)? } else { x };
-    let variance = deviation.mul(deviation)?.reduce(Reduce::Mean, &axes)?;
+    let [mean, variance] = moments(x, &(first..x.rank()).collect::<Vec<_>>(), center)?;
     Ok([mean, x.like(1.0).div(variance.add(epsilon)?.unary(Unary::Sqrt)?)?])
 }
 
@@ -103,9 +121,8 @@ fn mean_variance_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {
     let x = c.input(0)?;
     let axes: Vec<Dim> = c.ints("axes")?.unwrap_or(&[0, 2, 3]).iter().map(|&axis| axis.into()).collect();
     let axes = if axes.is_empty() { (0..x.rank()).collect() } else { distinct_axes(&axes, x.rank())? };
-    let deviation = x.widened()?.sub(x.widened()?.reduce(Reduce::Mean, &axes)?)?;
-    let variance = deviation.mul(deviation)?.reduce(Reduce::Mean, &axes)?;
-    deviation.div(variance.unary(Unary::Sqrt)?.add(c.float_or("epsilon", 1e-9)?)?)?.cast(x.dtype())
+    let [mean, variance] = moments(x.widened()?, &axes, true)?;
+    x.widened()?.sub(mean)?.div(variance.unary(Unary::Sqrt)?.add(c.float_or("epsilon", 1e-9)?)?)?.cast(x.dtype())
 }
 
 fn lp_norm<'a>(c: &Call<'a>) -> Result<Term<'a>> {

@@ -6,7 +6,7 @@ use super::Rule::{self, Many, One};
 use super::window::{Sliding, spatial};
 use crate::Result;
 use crate::call::Call;
-use crate::error::ensure;
+use crate::error::{ensure, unsupported};
 use crate::term::Term;
 
 pub(super) const RULES: &[(&str, Rule)] = &[
@@ -58,6 +58,10 @@ fn average_pool<'a>(c: &Call<'a>) -> Result<Term<'a>> {
         let (start, end) =
             if counts_padding { (before * -1, size + &sliding.after[axis]) } else { (0.into(), size.clone()) };
         let reach = (&count - 1) * window.strides[axis] + sliding.span(axis) - before;
+        // ONNX's own tests count such taps, and ONNX Runtime does not. Undilated, PyTorch's meaning settles it.
+        if counts_padding && window.dilations[axis] > 1 && end.less_than(&reach) {
+            return Err(unsupported!("count_include_pad with a dilated window that ceil_mode takes past the padding"));
+        }
         // Where a free size decides whether every window is whole, the general form serves all sizes.
         let always_fits = !c.flag("ceil_mode", false)? && (counts_padding || sliding.after[axis] == 0);
         factor = if before + &start == 0 && (always_fits || (&end - reach).as_fixed().is_some_and(|room| room >= 0)) {

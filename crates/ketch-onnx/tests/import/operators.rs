@@ -147,6 +147,12 @@ fn invalid_and_unsupported_differ_and_name_the_node() {
         (17, "y = Relu z", Invalid, "Relu \"y\": \"z\" is no input, no initializer and no earlier node's output"),
         (17, "y = Cast x to=8", Unsupported, "Cast \"y\": the element type string is not supported"),
         (17, "y = Gelu x approximate=guess", Unsupported, "Gelu \"y\": approximate \"guess\" is not supported"),
+        (
+            9,
+            "y m = BatchNormalization x v v v v",
+            Unsupported,
+            "BatchNormalization \"y\": training before opset 14 is not supported",
+        ),
         (6, "y = Add x x broadcast=1", Unsupported, "Add \"y\": its form in opset 6, before 7, is not supported"),
     ] {
         let sketch = Sketch::new(opset, &format!("const x f32[2,3] 1; const v f32[4] 1; {node}; output y"));

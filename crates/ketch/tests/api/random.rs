@@ -5,7 +5,11 @@ use ketch_onnx::testing::Sketch;
 
 use crate::{on, on_each_target, run, start};
 
-on_each_target!(a_seed_repeats_from_session_to_session_but_not_from_run_to_run, draws_have_their_distributions);
+on_each_target!(
+    a_seed_repeats_from_session_to_session_but_not_from_run_to_run,
+    draws_have_their_distributions,
+    dropout_drops_only_in_training
+);
 
 fn a_seed_repeats_from_session_to_session_but_not_from_run_to_run(options: Options) {
     let sketch = Sketch::new(17, "a = RandomUniform shape=[8] seed=3.0; b = RandomUniform shape=[8]; output a b");
@@ -31,4 +35,18 @@ fn draws_have_their_distributions(options: Options) {
         assert!((average(&|draw| (draw - mean).powi(2)) / variance - 1.0).abs() < 0.1);
     }
     assert!(!outputs[3].elements::<f32>().unwrap().contains(&1.0));
+}
+
+fn dropout_drops_only_in_training(options: Options) {
+    let text = "input x f32[4000]; input ratio f32[]; input training bool[]
+        y kept = Dropout x ratio training seed=1; mask = Cast kept to=1; output y mask";
+    let mut session = start(&Sketch::new(17, text), &options);
+    for (ratio, training, share) in [(0.75, 1, 0.25), (0.5, 1, 0.5), (0.0, 1, 1.0), (0.75, 0, 1.0)] {
+        let outputs =
+            run(&mut session, &format!("x f32[4000] 3; ratio f32[] {ratio}; training bool[] {training}")).unwrap();
+        let [y, mask] = [0, 1].map(|position| outputs[position].elements::<f32>().unwrap());
+        assert!(y.iter().zip(mask).all(|(&y, &kept)| y == kept * 3.0 / share));
+        // Four standard errors.
+        assert!((mask.iter().sum::<f32>() / 4000.0 - share).abs() <= 4.0 * (share * (1.0 - share) / 4000.0).sqrt());
+    }
 }
