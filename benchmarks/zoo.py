@@ -95,6 +95,9 @@ CASES = {
     "bert-base-b32": Case(lambda: bert(768, 12), lambda: tokens(32, 128)),
 }
 
+# Written only when they are named. Each has its inputs' first two axes free, and other inputs to check that with.
+FREE = {"minilm-free": ("minilm-b1", lambda: tokens(3, 37))}
+
 
 def settle_batch_norms(model: nn.Module, shape: torch.Size) -> None:
     """Sets running statistics from one batch, which keeps activations near unit scale."""
@@ -122,19 +125,22 @@ def build(name: str) -> tuple[nn.Module, dict[str, Tensor]]:
 
 @torch.no_grad()
 def write_case(name: str, folder: Path) -> None:
-    model, inputs = build(name)
-    data_set = folder / "test_data_set_0"
-    data_set.mkdir(parents=True, exist_ok=True)
+    fixed, other_inputs = FREE.get(name, (name, None))
+    model, inputs = build(fixed)
+    for number, feed in enumerate([inputs, other_inputs()] if other_inputs else [inputs]):
+        data_set = folder / f"test_data_set_{number}"
+        data_set.mkdir(parents=True, exist_ok=True)
+        for kind, tensors in (("input", feed), ("output", {"output": model(*feed.values())})):
+            for position, (key, value) in enumerate(tensors.items()):
+                onnx.save_tensor(onnx.numpy_helper.from_array(value.numpy(), key), data_set / f"{kind}_{position}.pb")
     (folder / "data.json").write_text('{"relative_l2": 2e-5}')
-    for kind, tensors in (("input", inputs), ("output", {"output": model(*inputs.values())})):
-        for position, (key, value) in enumerate(tensors.items()):
-            onnx.save_tensor(onnx.numpy_helper.from_array(value.numpy(), key), data_set / f"{kind}_{position}.pb")
     torch.onnx.export(
         model,
         tuple(inputs.values()),
         str(folder / "model.onnx"),
         input_names=list(inputs),
         output_names=["output"],
+        dynamic_axes={port: {0: "batch", 1: "length"} for port in (*inputs, "output")} if name in FREE else None,
         opset_version=17,
         dynamo=False,
     )
@@ -151,8 +157,8 @@ def export(name: str, folder: Path, threads: int) -> None:
 
 
 def case_name(name: str) -> str:
-    if name not in CASES:
-        raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(CASES)}")
+    if name not in CASES and name not in FREE:
+        raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join([*CASES, *FREE])}")
     return name
 
 

@@ -1,9 +1,9 @@
 """Writes cases in ONNX's test-data layout: model.onnx, test_data_set_N/{input,output}_K.pb and data.json."""
 
 import hashlib
+import inspect
 import json
 import shutil
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from huggingface_hub import hf_hub_download
-from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
+from onnx import helper, numpy_helper
 
-from checks import detector
 from checks.environment import REQUIREMENTS
 from checks.harness import CACHE
 
 Feed = dict[str, np.ndarray]
 # The inputs and the expected outputs, by position.
 DataSet = tuple[Sequence[Any], Sequence[Any]]
+# The content of data.json.
+Check = Mapping[str, float | str]
 
-TRAINED_TOLERANCE = {"relative_l2": 2e-4}
+onnxruntime.set_default_logger_severity(4)
+
+CLOSE: Check = {"rtol": 1e-4, "atol": 1e-5}
 ENCODERS: dict[str | None, Callable[[Any, str], Any]] = {
     "tensor_type": numpy_helper.from_array,
     "sequence_type": numpy_helper.from_list,
@@ -32,25 +33,51 @@ ENCODERS: dict[str | None, Callable[[Any, str], Any]] = {
 }
 
 
-def cached(name: str, write: Callable[[Path], None]) -> Path:
-    """A folder that is written again only when this file or the pinned packages have changed."""
+# Seeded afresh for each folder of cases.
+generator = np.random.default_rng(0)
+
+
+def noise(*shape: int) -> np.ndarray:
+    return generator.standard_normal(shape).astype(np.float32)
+
+
+def ints(values: object) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
+def cached(name: str, write: Callable[[Path], None], *sources: Path) -> Path:
+    """A folder that is written again only when the code that writes it, or a pinned package, has changed."""
     folder = CACHE / "cases" / name
     stamp = folder / ".written-by"
-    version = hashlib.sha256(Path(__file__).read_bytes() + REQUIREMENTS.read_bytes()).hexdigest()
+    files = (Path(__file__), Path(inspect.getfile(write)), REQUIREMENTS, *sources)
+    version = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
     if not stamp.exists() or stamp.read_text() != version:
         print(f"Writing {folder.relative_to(CACHE.parent)}", flush=True)
         shutil.rmtree(folder, ignore_errors=True)
+        generator.bit_generator.state = np.random.PCG64(0).state
         write(folder)
         stamp.write_text(version)
     return folder
 
 
+def one_node_model(node: onnx.NodeProto, opset: int, feed: Feed, constants: Feed) -> onnx.ModelProto:
+    graph = helper.make_graph(
+        [node],
+        node.op_type,
+        [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feed.items()],
+        [onnx.ValueInfoProto(name=name) for name in node.output if name],
+        [numpy_helper.from_array(x, name) for name, x in constants.items()],
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
 def encode(value: object, declared: onnx.ValueInfoProto) -> bytes:
-    encoder = ENCODERS[declared.type.WhichOneof("value")]
+    encoder = ENCODERS[declared.type.WhichOneof("value") or "tensor_type"]
     return (value if isinstance(value, onnx.TensorProto) else encoder(value, declared.name)).SerializeToString()
 
 
-def write_case(folder: Path, model: onnx.ModelProto, data_sets: Iterable[DataSet], check: Mapping[str, float]) -> None:
+def write_case(folder: Path, model: onnx.ModelProto, data_sets: Iterable[DataSet], check: Check) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     (folder / "data.json").write_text(json.dumps(check))
@@ -63,49 +90,17 @@ def write_case(folder: Path, model: onnx.ModelProto, data_sets: Iterable[DataSet
                 (data_set / f"{kind}_{position}.pb").write_bytes(encode(value, port))
 
 
-def write_operator_suite(folder: Path) -> None:
-    """ONNX's own operator tests, which the onnx package builds in memory."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The cases overflow and divide by zero on purpose.
-        suite = load_model_tests(kind="node")
-    for case in suite:
-        assert case.model is not None and case.data_sets is not None
-        write_case(folder / case.name, case.model, case.data_sets, {"rtol": case.rtol, "atol": case.atol})
-
-
-def write_trained(folder: Path, model: Path, feeds: list[Feed]) -> None:
-    """Expected outputs come from ONNX Runtime on the CPU, with its graph rewrites off."""
+def runtime_session(model: bytes | Path) -> onnxruntime.InferenceSession:
+    """ONNX Runtime on the CPU, with its graph rewrites off."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    content = model.read_bytes()
-    session = onnxruntime.InferenceSession(content, options)
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
+
+
+def write_runtime_case(folder: Path, model: onnx.ModelProto, feeds: Iterable[Feed], check: Check = CLOSE) -> None:
+    """The expected outputs are ONNX Runtime's."""
+    session = runtime_session(model.SerializeToString())
     data_sets = [([feed[port.name] for port in session.get_inputs()], session.run(None, feed)) for feed in feeds]
-    write_case(folder, onnx.load_from_string(content), data_sets, TRAINED_TOLERANCE)
-
-
-def sentences(batch: int, length: int) -> Feed:
-    """Seeded tokens, with each sentence one shorter than the one before."""
-    ids = np.random.default_rng(length).integers(1000, 9000, (batch, length))
-    mask = (np.arange(length) < length - np.arange(batch)[:, None]).astype(np.int64)
-    return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-
-
-def write_minilm(folder: Path) -> None:
-    model = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    write_trained(folder, model, [sentences(1, 11), sentences(3, 37)])
-
-
-def operator_suite() -> list[Path]:
-    return sorted(cached("operators", write_operator_suite).glob("test_*"))
-
-
-def minilm() -> Path:
-    return cached("minilm", write_minilm)
-
-
-def yolox_nano(models: Path) -> Path:
-    """Written afresh each time, since its sources are the caller's."""
-    folder = CACHE / "cases" / "yolox-nano"
-    write_trained(folder, models / detector.MODEL, [{"images": detector.photo(models)}])
-    return folder
+    write_case(folder, model, data_sets, check)

@@ -15,9 +15,9 @@ PERSON, LEAST_SCORE = 0, 0.4
 ASTRONAUT, LEAST_OVERLAP = np.array([0.023, 0.039, 0.720, 0.990]), 0.9
 
 
-def photo(models: Path) -> np.ndarray:
-    """The model's input: planar BGR from 0 to 255."""
-    pixels = np.asarray(Image.open(models / PHOTO).convert("RGB").resize((SIDE, SIDE)), np.float32)
+def photo(models: Path, size: tuple[int, int] = (SIDE, SIDE)) -> np.ndarray:
+    """A detector's input, this wide and high: planar BGR from 0 to 255."""
+    pixels = np.asarray(Image.open(models / PHOTO).convert("RGB").resize(size), np.float32)
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None, ::-1])
 
 

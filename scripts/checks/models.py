@@ -4,9 +4,9 @@ import re
 import shlex
 from pathlib import Path
 
-from checks import cases
+from checks import trained
 from checks.detector import find_person
-from checks.harness import ROOT, CheckError, Ketch, Tally
+from checks.harness import ROOT, CheckError, Ketch, Tally, check_one
 
 DETECTOR_TARGETS = ("cpu", "sim")
 
@@ -25,18 +25,19 @@ def readme_example(tally: Tally, ketch: Ketch) -> None:
         tally.succeed(f"the README's example: {found}")
 
 
-def minilm(tally: Tally, ketch: Ketch) -> None:
-    with tally.attempt("minilm on cpu"):
-        tally.succeed(f"minilm on cpu: relative L2 {ketch.test(cases.minilm(), '--target', 'cpu'):.1e}")
+def downloaded(tally: Tally, ketch: Ketch) -> None:
+    for case in trained.downloaded():
+        check_one(tally, ketch, case, "cpu")
 
 
-def yolox_nano(tally: Tally, ketch: Ketch, models: Path | None) -> None:
+def trained_detectors(tally: Tally, ketch: Ketch, models: Path | None) -> None:
+    if models is None:
+        tally.skip("yunet and yolox-nano: give --models or KETCH_MODELS", 1 + 2 * len(DETECTOR_TARGETS))
+        return
+    yolox, yunet = trained.detectors(models)
+    check_one(tally, ketch, yunet, "cpu")
     for target in DETECTOR_TARGETS:
-        what = f"yolox-nano on {target}"
-        if models is None:
-            tally.skip(f"{what}, its answer and its detection: give --models or KETCH_MODELS", 2)
-            continue
+        check_one(tally, ketch, yolox, target)
+        what = f"yolox-nano on {target} finds the person"
         with tally.attempt(what):
-            tally.succeed(f"{what}: relative L2 {ketch.test(cases.yolox_nano(models), '--target', target):.1e}")
-        with tally.attempt(f"{what} finds the person"):
-            tally.succeed(f"{what} finds the person: {find_person(ketch, models, '--target', target)}")
+            tally.succeed(f"{what}: {find_person(ketch, models, '--target', target)}")
