@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ketch_ir::{Shape, TensorType};
 
 use crate::error::{Cause, bad_input};
-use crate::{DType, Extent, Model, Options, Port, Result, Tensor};
+use crate::{DType, ErrorKind, Extent, Model, Options, Port, Result, Tensor};
 
 /// A model's inputs, with the shapes that the options fix.
 pub(crate) struct Signature(Vec<Port>);
@@ -15,6 +15,12 @@ impl Signature {
         model.check_operators(options)?;
         for port in model.onnx.inputs() {
             port.dtype.as_ref().map_err(|why| why.kind().because(format_args!("input {:?}: {why}", port.name)))?;
+        }
+        // An output need not declare its type.
+        for port in model.onnx.outputs() {
+            if let Some(why) = port.dtype.as_ref().err().filter(|why| why.kind() == ErrorKind::Unsupported) {
+                return Err(ErrorKind::Unsupported.because(format_args!("output {:?}: {why}", port.name)));
+            }
         }
         let mut signature = Self(model.inputs().to_vec());
         for (name, shape) in &options.shapes {
