@@ -1,7 +1,7 @@
 """Writes a language model with the shape of SmolLM2-135M in int4 and seeded weights, for the example `generate`.
 
-It has the nodes and files that onnxruntime-genai's builder makes with `-p int4 -e cpu`, but for `accuracy_level`. Its last
-product has its own weights, since seeded ones that also embed would repeat a word. What it says is noise.
+It has the nodes and files that onnxruntime-genai's builder makes with `-p int4 -e cpu`, but for `accuracy_level`.
+Its last product has its own weights, since seeded ones that also embed would repeat a word. What it says is noise.
 Needs only onnx and numpy.
 """
 

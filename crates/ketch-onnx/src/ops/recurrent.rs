@@ -89,7 +89,7 @@ fn layer<'a>(c: &Call<'a>, cell: Cell) -> Result<Vec<Term<'a>>> {
     let mut all = initial;
     if !steps.less_than(1) {
         let ((sums, extra), clip) = (projected(c, cell, x)?, c.float_or("clip", f32::INFINITY)? as f32);
-        ensure!(clip >= 0.0, "clip is {clip}");
+        ensure!((0.0..=f32::INFINITY).contains(&clip), "clip is {clip}");
         let activations = activations(c, cell, backward.len())?;
         let op = Op::Recurrent { cell, backward, activations, clip: clip.to_bits() };
         let operands: Vec<_> = [sums, weights, initial, lengths].into_iter().chain(extra).collect();

@@ -17,7 +17,7 @@ fn one_graph_serves_every_token() {
         sum = ReduceSum mask one keepdims=0; less = Sub sum one; last = Cast less to=6
         shape = Shape mask start=1; total = Cast shape to=6";
     let model = open(&Sketch::new(21, &format!("{text}; {ATTENTION}")));
-    let (growing, roomy): (fn(i64) -> i64, fn(i64) -> i64) = (|length| length - 1, |_| 100);
+    let [growing, roomy]: [fn(i64) -> i64; 2] = [|length| length - 1, |_| 100];
     for (room_for, present) in [(growing, "[1,1,length,4]"), (roomy, "[1,1,room,4]")] {
         let scope = Scope::default();
         let (room, length) = (scope.symbol("room", room_for(9)), scope.symbol("length", 9));
