@@ -118,6 +118,8 @@ const PIPELINED_SHAPES: &[([usize; 5], usize)] = &[
 ];
 const MAILBOX_BYTES: usize = 8;
 const REGISTERS: usize = 65536;
+/// With twice as many, hiprtc spills registers for some epilogues.
+const MOST_SUMS_ON_AMD: usize = 32;
 /// Two for each stage of a pipelined kernel.
 const BARRIER_BYTES: usize = 8;
 
@@ -201,11 +203,12 @@ impl Tile {
         self.rows * self.columns * self.warps_deep / self.workers()
     }
 
-    /// The registers of a thread that multiplies fragments: its sums, one set of fragments, and addresses.
-    fn multiplying_registers(&self, settings: &Settings) -> usize {
+    /// Whether a thread has room for its sums, one set of fragments, and addresses.
+    fn fits_registers(&self, settings: &Settings) -> bool {
         let [left, right] = settings.arch.fragment_registers();
         let rights = if right <= 8 { self.columns / self.warps_across / 16 } else { 1 };
-        self.sums() + self.rows / self.warps_down / 16 * left + rights * right + 48
+        let needed = self.sums() + self.rows / self.warps_down / 16 * left + rights * right + 48;
+        needed <= (REGISTERS / self.threads()).min(255) && (!settings.arch.is_amd() || self.sums() <= MOST_SUMS_ON_AMD)
     }
 
     /// How many blocks fit a multiprocessor's shared memory and registers.
@@ -271,7 +274,7 @@ impl Problem {
                     loaders,
                     paired: false,
                 };
-                if unit == Unit::Warp && tile.multiplying_registers(settings) > (REGISTERS / tile.threads()).min(255) {
+                if unit == Unit::Warp && !tile.fits_registers(settings) {
                     continue;
                 }
                 let own = slabs.div_ceil(split);
