@@ -1,6 +1,6 @@
 """Checks the AMD back end with no GPU: on the simulator's models, and with the real hiprtc where there is one.
 
-Models take turns on the architectures. With KETCH_EXHAUSTIVE set, every model meets every one.
+Large models take turns on the architectures. With KETCH_EXHAUSTIVE set, every model meets every one.
 """
 
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx
 import onnx.parser
 
-from checks import outlines
+from checks import outlines, pitfalls, trained
 from checks.code_objects import Inspector
 from checks.harness import CheckError, Ketch, Tally
 
@@ -45,16 +45,17 @@ def turns(archs: Sequence[str], number: int) -> Sequence[str]:
     return archs if "KETCH_EXHAUSTIVE" in os.environ else [archs[number % len(archs)]]
 
 
-def simulate(tally: Tally, ketch: Ketch, pitfalls: Sequence[Path], detector: Path | None) -> None:
+def simulate(tally: Tally, ketch: Ketch, models: Path | None) -> None:
+    cases = pitfalls.cases()
     for family in FAMILIES:
-        cases = [case for number, case in enumerate(pitfalls) if family in turns(FAMILIES, number)]
         with tally.attempt(f"pitfalls as {family}"):
             for case in cases:
                 ketch.test(case, "--target", "sim", "--arch", family)
             tally.succeed(f"pitfalls as {family}: {len(cases)} cases", len(cases))
-    if detector is None:
+    if models is None:
         tally.skip("yolox-nano as an AMD GPU: give --models or KETCH_MODELS")
         return
+    detector, _ = trained.detectors(models)
     for family in turns(FAMILIES, FAMILIES.index("gfx90a")):
         with tally.attempt(f"yolox-nano as {family}"):
             error = ketch.test(detector, "--target", "sim", "--arch", family, "--fp16", "--relative-l2", "0.005")

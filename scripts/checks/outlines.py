@@ -1,4 +1,4 @@
-"""The zoo's graphs without their weights, so that its kernels can be compiled where there is no PyTorch.
+"""The zoo's graphs without their weights, so that its kernels can be compiled without minutes of exporting.
 
 After a change to the zoo, `python3 scripts/checks/outlines.py DIR` writes them again from the cases in DIR.
 """
