@@ -206,8 +206,9 @@ impl Tile {
     /// Whether a thread has room for its sums, one set of fragments, and addresses.
     fn fits_registers(&self, settings: &Settings) -> bool {
         let [left, right] = settings.arch.fragment_registers();
-        let rights = if right <= 8 { self.columns / self.warps_across / 16 } else { 1 };
-        let needed = self.sums() + self.rows / self.warps_down / 16 * left + rights * right + 48;
+        // Large fragments are loaded one at a time, and have an address for each of their lines.
+        let (rights, rest) = if right <= 8 { (self.columns / self.warps_across / 16, 48) } else { (1, 96) };
+        let needed = self.sums() + self.rows / self.warps_down / 16 * left + rights * right + rest;
         needed <= (REGISTERS / self.threads()).min(255) && (!settings.arch.is_amd() || self.sums() <= MOST_SUMS_ON_AMD)
     }
 
