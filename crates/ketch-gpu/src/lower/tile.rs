@@ -120,6 +120,8 @@ const MAILBOX_BYTES: usize = 8;
 const REGISTERS: usize = 65536;
 /// With twice as many, hiprtc spills registers for some epilogues.
 const MOST_SUMS_ON_AMD: usize = 32;
+/// Each vector that a thread computes for a slab has a mask of lanes, in a wave's hundred scalar registers.
+const MOST_MASK_BITS_ON_AMD: usize = 32 * 32;
 /// Two for each stage of a pipelined kernel.
 const BARRIER_BYTES: usize = 8;
 
@@ -204,12 +206,14 @@ impl Tile {
     }
 
     /// Whether a thread has room for its sums, one set of fragments, and addresses.
-    fn fits_registers(&self, settings: &Settings) -> bool {
+    fn fits_registers(&self, problem: &Problem, settings: &Settings) -> bool {
         let [left, right] = settings.arch.fragment_registers();
         // Large fragments are loaded one at a time, and have an address for each of their lines.
         let (rights, rest) = if right <= 8 { (self.columns / self.warps_across / 16, 48) } else { (1, 96) };
         let needed = self.sums() + self.rows / self.warps_down / 16 * left + rights * right + rest;
-        needed <= (REGISTERS / self.threads()).min(255) && (!settings.arch.is_amd() || self.sums() <= MOST_SUMS_ON_AMD)
+        let computed = problem.computed_width.map_or(0, |width| self.rows * SLAB_BYTES / 2 / width / self.threads());
+        let suits_amd = self.sums() <= MOST_SUMS_ON_AMD && computed * self.lanes <= MOST_MASK_BITS_ON_AMD;
+        needed <= (REGISTERS / self.threads()).min(255) && (!settings.arch.is_amd() || suits_amd)
     }
 
     /// How many blocks fit a multiprocessor's shared memory and registers.
@@ -275,7 +279,7 @@ impl Problem {
                     loaders,
                     paired: false,
                 };
-                if unit == Unit::Warp && !tile.fits_registers(settings) {
+                if unit == Unit::Warp && !tile.fits_registers(self, settings) {
                     continue;
                 }
                 let own = slabs.div_ceil(split);
