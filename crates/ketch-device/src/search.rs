@@ -38,6 +38,13 @@ pub fn python_prefixes() -> Vec<PathBuf> {
     prefixes
 }
 
+/// The folder into which pip has put this very code, if it is Ketch's Python module.
+pub fn own_packages() -> Option<PathBuf> {
+    let maps = fs::read_to_string("/proc/self/maps").ok()?;
+    let module = maps.lines().find_map(|line| line[line.find('/')?..].strip_suffix("/ketch/_native.abi3.so"))?;
+    Some(module.into())
+}
+
 /// The folders into which pip installs for a Python installation.
 pub fn python_packages(prefix: &Path) -> Vec<PathBuf> {
     let pythons = entries_starting(&prefix.join("lib"), "python3").into_iter();

@@ -19,6 +19,7 @@ mod tensor;
 mod text;
 mod types;
 mod verify;
+mod words;
 
 pub use custom::{Custom, CustomKernel, HostFunction, guarded};
 pub use dim::{Dim, Guard, Scope};
@@ -31,3 +32,4 @@ pub use sizes::Sizes;
 pub use tensor::{Element, Tensor, byte_count};
 pub use types::{Shape, TensorType};
 pub use verify::verify;
+pub use words::Spares;

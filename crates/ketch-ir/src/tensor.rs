@@ -7,6 +7,7 @@ use std::sync::Arc;
 use half::{bf16, f16};
 
 use crate::error::ensure;
+use crate::words::{Spares, Words};
 use crate::{DType, Error, Result, Shape, TensorType};
 
 /// A Rust type that holds one element.
@@ -76,21 +77,35 @@ macro_rules! with_element {
 }
 
 /// Elements in row-major order. Clones share them until one is changed. Equality is of the bits.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
-    /// Words, so that every element type is aligned. Bytes past the last element are zero.
-    words: Arc<Vec<u64>>,
+    storage: Storage,
+}
+
+#[derive(Clone)]
+enum Storage {
+    Own(Arc<Words>),
+    /// A caller's bytes, aligned as words are.
+    Lent(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }
 
 impl Tensor {
     /// A tensor of zeros.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::allocate(dtype, shape, Words::zeros)
+    }
+
+    /// A tensor whose bytes are any at all. Its memory goes back among the spares when the last clone is dropped.
+    pub fn recycled(dtype: DType, shape: &[usize], spares: &Spares) -> Result<Self> {
+        Self::allocate(dtype, shape, |count| spares.take(count))
+    }
+
+    fn allocate(dtype: DType, shape: &[usize], make: impl FnOnce(usize) -> Option<Words>) -> Result<Self> {
         let too_large = || Error::TooLarge(format!("a tensor of {dtype}{shape:?} does not fit in memory"));
-        let bytes = byte_count(dtype, shape).ok_or_else(too_large)?;
-        let words = bytemuck::try_zeroed_vec(bytes.div_ceil(8)).map_err(|()| too_large())?;
-        Ok(Self { dtype, shape: shape.to_vec(), words: Arc::new(words) })
+        let words = byte_count(dtype, shape).and_then(|bytes| make(bytes.div_ceil(8))).ok_or_else(too_large)?;
+        Ok(Self { dtype, shape: shape.to_vec(), storage: Storage::Own(Arc::new(words)) })
     }
 
     /// Copies little-endian bytes. For booleans, any byte but zero is true; bits above a narrow code are dropped.
@@ -106,6 +121,25 @@ impl Tensor {
         Ok(tensor)
     }
 
+    /// As [`Self::from_bytes`], but copies only bytes that are misaligned or that may need changing.
+    pub fn from_owner(dtype: DType, shape: &[usize], owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        let owner = Arc::new(owner);
+        let bytes = (*owner).as_ref();
+        let is_usable = dtype != DType::Bool && dtype.bits() >= 8 && bytes.as_ptr().cast::<u64>().is_aligned();
+        if !is_usable || byte_count(dtype, shape) != Some(bytes.len()) {
+            return Self::from_bytes(dtype, shape, bytes);
+        }
+        Ok(Self { dtype, shape: shape.to_vec(), storage: Storage::Lent(owner) })
+    }
+
+    /// For keeping beyond a run. Another language's array may be changed once the call that it was lent to returns.
+    pub fn into_owned(mut self) -> Self {
+        if matches!(self.storage, Storage::Lent(_)) {
+            self.bytes_mut();
+        }
+        self
+    }
+
     /// Copies elements.
     pub fn new<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self> {
         Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(elements))
@@ -115,7 +149,7 @@ impl Tensor {
     pub fn scalar<T: Element>(value: T) -> Self {
         let mut word = 0u64;
         bytemuck::bytes_of_mut(&mut word)[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
-        Self { dtype: T::DTYPE, shape: Vec::new(), words: Arc::new(vec![word]) }
+        Self { dtype: T::DTYPE, shape: Vec::new(), storage: Storage::Own(Arc::new(vec![word].into())) }
     }
 
     /// The scalar of type `dtype` that is nearest to `value`.
@@ -153,18 +187,20 @@ impl Tensor {
 
     /// The elements' bytes.
     pub fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)[..self.len() * self.dtype.bytes()]
-    }
-
-    /// Whether a clone shares the elements, so that changing them would copy them.
-    pub fn is_shared(&self) -> bool {
-        Arc::strong_count(&self.words) > 1
+        match &self.storage {
+            Storage::Own(words) => &bytemuck::cast_slice(&words.all)[..self.len() * self.dtype.bytes()],
+            Storage::Lent(owner) => (**owner).as_ref(),
+        }
     }
 
     /// The elements' bytes, copied first if a clone shares them.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let bytes = self.len() * self.dtype.bytes();
-        &mut bytemuck::cast_slice_mut(Arc::make_mut(&mut self.words).as_mut_slice())[..bytes]
+        if matches!(self.storage, Storage::Lent(_)) {
+            self.storage = Storage::Own(Arc::new(bytemuck::pod_collect_to_vec(self.bytes()).into()));
+        }
+        let Storage::Own(words) = &mut self.storage else { unreachable!("it was just copied") };
+        &mut bytemuck::cast_slice_mut(&mut Arc::make_mut(words).all)[..bytes]
     }
 
     /// The elements, if they have type `T`. Those of a narrow type are their codes, as `u8`.
@@ -207,11 +243,20 @@ pub fn byte_count(dtype: DType, shape: &[usize]) -> Option<usize> {
     Some(if shape.contains(&0) { 0 } else { bytes })
 }
 
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        let (bytes, others) = (self.bytes(), other.bytes());
+        (self.dtype, &self.shape) == (other.dtype, &other.shape) && (std::ptr::eq(bytes, others) || bytes == others)
+    }
+}
+
+impl Eq for Tensor {}
+
 /// Hashes a sample of the elements, so that looking up large weights stays cheap.
 impl Hash for Tensor {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.dtype, &self.shape).hash(state);
-        self.words.iter().step_by(self.words.len() / 32 + 1).for_each(|word| word.hash(state));
+        self.bytes().chunks(8).step_by(self.bytes().len() / 256 + 1).for_each(|word| word.hash(state));
     }
 }
 

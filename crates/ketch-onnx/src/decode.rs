@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::error::{invalid, unsupported};
 use crate::file::{ExternalFiles, mistaken_for_model};
-use crate::model::{Attribute, Body, Function, Node, Operator, Opsets};
+use crate::model::{About, Attribute, Body, Function, Node, Operator, Opsets};
 use crate::order::in_order;
 use crate::tensor::{element_type, read_tensor};
 use crate::{ErrorKind, Extent, Model, Port, Result, proto};
@@ -19,6 +19,14 @@ pub(crate) fn model(bytes: Bytes, files: &ExternalFiles) -> Result<Model> {
     };
     let model = proto::ModelProto::decode(bytes.clone()).map_err(|error| not_a_model(error.to_string()))?;
     let graph = model.graph.ok_or_else(|| not_a_model("it has no graph".to_owned()))?;
+    let about = About {
+        producer: text(&model.producer_name),
+        domain: text(&model.domain),
+        version: model.model_version,
+        description: text(&model.doc_string),
+        graph_name: text(&graph.name),
+        graph_description: text(&graph.doc_string),
+    };
     let mut inputs: Vec<_> = graph.input.iter().map(port).collect();
     let body = body(graph, files)?;
     inputs.retain(|input| !body.initializers.contains_key(&input.name));
@@ -31,7 +39,7 @@ pub(crate) fn model(bytes: Bytes, files: &ExternalFiles) -> Result<Model> {
     }
     let functions = model.functions.into_iter().map(|proto| function(proto, files)).collect::<Result<_>>()?;
     let metadata = model.metadata_props.into_iter().map(|entry| (entry.key, text(&entry.value))).collect();
-    Ok(Model { body, inputs, opsets, functions, metadata })
+    Ok(Model { body, inputs, opsets, functions, metadata, about })
 }
 
 fn text(bytes: &[u8]) -> String {

@@ -43,7 +43,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use file::map as map_file;
 pub use held::Held;
 pub use import::{Imported, Input, import};
-pub use model::{Attribute, Extent, Model, OperatorUse, Port, Source};
+pub use model::{About, Attribute, Extent, Model, OperatorUse, Port, Source};
 pub use ops::operator_names;
 pub use segment::{Found, NodeOutput, RANDOM_STATE, Section, Segment, Site, Surroundings, import_segment};
 pub use symbols::History;

@@ -17,6 +17,25 @@ pub struct Model {
     pub(crate) opsets: Opsets,
     pub(crate) functions: HashMap<Operator, Function>,
     pub(crate) metadata: BTreeMap<String, String>,
+    pub(crate) about: About,
+}
+
+/// What a model's file says of itself. Whatever it leaves out is empty or zero.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct About {
+    /// The program that wrote it.
+    pub producer: String,
+    /// Its owner's namespace.
+    pub domain: String,
+    /// Its own version.
+    pub version: i64,
+    /// What it is.
+    pub description: String,
+    /// The name of its main graph.
+    pub graph_name: String,
+    /// What that graph is.
+    pub graph_description: String,
 }
 
 /// The contents of a model's files.
@@ -157,6 +176,11 @@ impl Model {
     /// The file's free-form properties.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
+    }
+
+    /// What the file says of itself.
+    pub fn about(&self) -> &About {
+        &self.about
     }
 
     /// The version of the default domain.

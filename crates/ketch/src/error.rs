@@ -32,6 +32,8 @@ pub enum ErrorKind {
     DeviceLost,
     /// One of the caller's own operators failed.
     CustomOperator,
+    /// The caller stopped the run, through [`Session::stop_when`](crate::Session::stop_when).
+    Stopped,
     /// A fault in Ketch.
     Internal,
 }

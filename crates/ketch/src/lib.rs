@@ -38,6 +38,8 @@ mod variants;
 
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
+#[doc(inline)]
+pub use ketch_onnx::About;
 pub use model::{Extent, Model, Operator, Port};
 pub use options::{Libraries, Options, Precision, Target};
 pub use saved::{SavedEngine, save_engine};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use ketch_onnx::Source;
+use ketch_onnx::{About, Source};
 
 use crate::error::Lift;
 use crate::saved::{self, Saved};
@@ -119,6 +119,11 @@ impl Model {
     /// The free-form properties in the file.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         self.onnx.metadata()
+    }
+
+    /// What the file says of itself.
+    pub fn about(&self) -> &About {
+        self.onnx.about()
     }
 
     /// The version of ONNX's default operator set that the model is written in.

@@ -64,7 +64,7 @@ pub(crate) struct Snapshot {
 
 impl Snapshot {
     pub(crate) fn new(segment: &Segment, surroundings: &dyn Surroundings) -> Result<Self> {
-        let read = |name: &str| Ok((name.to_owned(), reclaim(surroundings.read(name))?));
+        let read = |name: &str| Ok((name.to_owned(), reclaim(surroundings.read(name))?.into_owned()));
         Ok(Self {
             found: segment.inputs().map(|name| (name.to_owned(), surroundings.find(name))).collect(),
             elements: segment.deciding_inputs().map(read).collect::<Result<_>>()?,

@@ -38,10 +38,18 @@ impl Session {
     pub(crate) fn run_arranged(&mut self, inputs: &[ketch_ir::Tensor]) -> Result<Vec<ketch_ir::Tensor>> {
         let (model, types) = (self.engine.model().clone(), inputs.iter().map(ketch_ir::Tensor::ty).collect());
         let entry = Entry { model: &model, types, read: &|position| Ok(inputs[position].clone()) };
-        self.attempt(&entry, &|runner| match runner.variants.find(&Site::default(), &entry)? {
+        self.attempt(&entry, &mut |runner| match runner.variants.find(&Site::default(), &entry)? {
             (variant, sizes) if variant.0.segment.is_whole() => runner.run(&variant.0, &sizes, inputs),
             _ => runner.drive(inputs),
         })
+    }
+
+    /// Has later runs ask `should_stop` at each step of a loop, and wherever else data decides what comes next.
+    ///
+    /// If it says so, the run fails with [`ErrorKind::Stopped`], and the session can run again. For a deadline, pass
+    /// `move || Instant::now() > deadline`. A kernel or a compilation that is under way is not interrupted.
+    pub fn stop_when(&mut self, should_stop: impl FnMut() -> bool + Send + 'static) {
+        self.runner.should_stop = Box::new(should_stop);
     }
 
     /// The bytes of device memory that it holds now, with the weights that it shares.
@@ -55,7 +63,11 @@ impl Session {
     }
 
     /// Does some work, and does it again if memory ran out that other shapes were holding.
-    pub(crate) fn attempt<T>(&mut self, entry: &Entry<'_>, work: &dyn Fn(&mut Runner) -> Result<T>) -> Result<T> {
+    pub(crate) fn attempt<T>(
+        &mut self,
+        entry: &Entry<'_>,
+        work: &mut dyn FnMut(&mut Runner) -> Result<T>,
+    ) -> Result<T> {
         match work(&mut self.runner) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && self.runner.free_memory()? => {
                 tracing::info!("freed what was compiled for other shapes: {error}");

@@ -95,6 +95,11 @@ dtypes! {
 }
 
 impl DType {
+    /// The size of one element in a [`Tensor`] or a buffer.
+    pub fn bytes(self) -> usize {
+        self.to_ir().bytes()
+    }
+
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
         self.to_ir().is_float() || matches!(self.to_ir().encoding(), Some(Encoding::Float(_) | Encoding::Power))
@@ -130,6 +135,13 @@ impl Tensor {
         ketch_ir::Tensor::from_bytes(dtype.to_ir(), shape, bytes).map(Self).lift()
     }
 
+    /// Uses little-endian bytes where they are, such as a frame in a `Vec<u8>`. `owner` is dropped with the last clone.
+    ///
+    /// They are copied after all if they are not aligned to 8 bytes, or are booleans or narrower than a byte.
+    pub fn from_owner(dtype: DType, shape: &[usize], owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        ketch_ir::Tensor::from_owner(dtype.to_ir(), shape, owner).map(Self).lift()
+    }
+
     /// Reads a serialised ONNX `TensorProto`, the content of a `.pb` file.
     pub fn from_onnx(bytes: impl Into<Vec<u8>>) -> Result<Self> {
         ketch_onnx::decode_tensor(bytes.into()).map(Self).map_err(|error| bad_input!("{error}"))
@@ -153,6 +165,11 @@ impl Tensor {
     /// The elements' little-endian bytes.
     pub fn bytes(&self) -> &[u8] {
         self.0.bytes()
+    }
+
+    /// The elements' little-endian bytes, copied first if a clone shares them. A boolean must stay 0 or 1.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.0.bytes_mut()
     }
 
     /// The elements, if they have type `T`.

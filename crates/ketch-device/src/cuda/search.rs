@@ -4,7 +4,7 @@ use std::iter;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::search::{python_packages, python_prefixes, variable};
+use crate::search::{own_packages, python_packages, python_prefixes, variable};
 
 /// The folders to try in order. An empty one stands for the system loader's own search.
 pub fn folders(package: &str) -> impl Iterator<Item = PathBuf> {
@@ -15,6 +15,7 @@ pub fn folders(package: &str) -> impl Iterator<Item = PathBuf> {
     }
     folders.push(PathBuf::new());
     folders.extend(toolkit(Path::new("/usr/local/cuda")));
+    folders.extend(own_packages().into_iter().flat_map(|packages| wheel_folders(&packages, package)));
     for prefix in python_prefixes() {
         folders.extend(pip_folders(&prefix, package));
     }
@@ -29,8 +30,11 @@ fn ask_python() -> Option<PathBuf> {
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim_end().into())
 }
 
-/// CUDA 13's wheels share a folder, and CUDA 12's have one for each package.
 fn pip_folders(prefix: &Path, package: &str) -> Vec<PathBuf> {
-    let within = |packages: PathBuf| ["cu13", package].map(|name| packages.join("nvidia").join(name).join("lib"));
-    python_packages(prefix).into_iter().flat_map(within).collect()
+    python_packages(prefix).iter().flat_map(|packages| wheel_folders(packages, package)).collect()
+}
+
+/// CUDA 13's wheels share a folder, and CUDA 12's have one for each package.
+fn wheel_folders(packages: &Path, package: &str) -> [PathBuf; 2] {
+    ["cu13", package].map(|name| packages.join("nvidia").join(name).join("lib"))
 }

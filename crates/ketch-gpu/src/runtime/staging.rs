@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 use std::{ptr, thread};
 
 use ketch_device::{Device, Event, Memory, MemoryKind, Stream, Waiting};
-use ketch_ir::{DType, Tensor, TensorType};
+use ketch_ir::{DType, Spares, Tensor, TensorType};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::budget::Allocation;
@@ -20,8 +20,6 @@ const PIECE: (usize, usize) = (256 << 10, 1 << 20);
 const PIECES: usize = 16;
 /// More threads than this gain nothing on the bus.
 const THREADS: usize = 8;
-/// Earlier outputs that are kept for reuse. A caller often holds one run's outputs during the next.
-const SPARES: usize = 3;
 
 /// Apart from the global pool, in which a copy could wait behind a kernel that is compiling.
 static COPIERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
@@ -59,7 +57,7 @@ pub(super) struct Staging {
     /// For each piece of the outputs, its arrival on the host.
     arrivals: Vec<Event>,
     /// By output, the latest last.
-    spares: Vec<Vec<Tensor>>,
+    spares: Vec<Spares>,
 }
 
 /// Makes sure that there are at least so many bytes of host memory, and gives their address.
@@ -149,9 +147,12 @@ impl Staging {
             on_device.map_or(Ok(()), |on_device| unsafe { stream.copy(staged + offset, on_device + offset, bytes) })?;
             arrivals.get(position).map_or(Ok(()), |arrival| stream.record(arrival))?;
         }
-        self.spares.resize(ports.len(), Vec::new());
-        let outputs = ports.iter().zip(&mut self.spares).map(|((_, ty), spares)| unshared(ty, spares));
-        let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
+        self.spares.resize_with(ports.len().max(self.spares.len()), Spares::default);
+        let outputs = ports
+            .iter()
+            .zip(&self.spares)
+            .map(|((_, ty), spares)| Tensor::recycled(ty.dtype, &ty.shape.hints(), spares));
+        let mut outputs = outputs.collect::<ketch_ir::Result<Vec<_>>>()?;
         arrivals.first().map_or_else(|| stream.synchronize(self.waiting), Event::synchronize)?;
 
         let destinations = ports.iter().zip(&mut outputs).flat_map(|((slot, ty), tensor)| {
@@ -167,20 +168,7 @@ impl Staging {
             }
             Ok(())
         })?;
-        for (spares, output) in self.spares.iter_mut().zip(&outputs) {
-            spares.drain(..spares.len().saturating_sub(SPARES - 1));
-            spares.push(output.clone());
-        }
         Ok(outputs)
-    }
-}
-
-/// A tensor for an output that nothing else holds.
-fn unshared(ty: &TensorType, spares: &mut Vec<Tensor>) -> Result<Tensor> {
-    let shape = ty.shape.hints();
-    match spares.iter().rposition(|spare| !spare.is_shared() && (spare.dtype(), spare.shape()) == (ty.dtype, &shape)) {
-        Some(position) => Ok(spares.remove(position)),
-        None => Ok(Tensor::zeros(ty.dtype, &shape)?),
     }
 }
 

@@ -60,7 +60,7 @@ impl Folder {
 
     /// Answers a [`Signal::Read`].
     pub(crate) fn supply(&mut self, input: Value, elements: Tensor) {
-        self.known.insert(input, Known::Live(elements));
+        self.known.insert(input, Known::Live(elements.into_owned()));
     }
 
     pub(crate) fn dependence(&mut self, graph: &Graph, value: Value) -> Dependence {

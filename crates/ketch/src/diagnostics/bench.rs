@@ -69,7 +69,8 @@ pub fn bench(session: &mut Session, inputs: &[(String, Tensor)], runs: Option<us
     let (model, types) = (session.engine.model().clone(), inputs.iter().map(ketch_ir::Tensor::ty).collect());
     let entry = Entry { model: &model, types, read: &|position| Ok(inputs[position].clone()) };
     let start = Instant::now();
-    let (Chosen(variant), sizes) = session.attempt(&entry, &|runner| runner.variants.find(&Site::default(), &entry))?;
+    let (Chosen(variant), sizes) =
+        session.attempt(&entry, &mut |runner| runner.variants.find(&Site::default(), &entry))?;
     match variant.segment.is_whole() {
         true => session.runner.prepare(&variant)?,
         // Only a run finds the other segments.

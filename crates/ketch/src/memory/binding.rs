@@ -37,12 +37,27 @@ impl Session {
         for (name, view) in outputs {
             place_output(ports, &mut wanted, name.as_ref(), view)?;
         }
-        if stream.device().0.raw != *self.gpu()? {
-            return Err(bad_input!("the stream belongs to another device than the engine"));
-        }
-        self.on_views(&inputs, &|runner, whole| match whole {
-            Some((program, sizes)) => enqueue_whole(runner, program, sizes, stream, &inputs, &wanted),
-            None => drive(runner, stream, &inputs, &wanted).map(drop),
+        self.begin(stream, &inputs, &wanted, &mut |run| run.store(&wanted))
+    }
+
+    /// As [`Self::enqueue`], with `allocate` called for each output's buffer once its type and shape are known.
+    ///
+    /// It is given the output's position, and may answer `None` to discard it. The buffers are returned in that order.
+    pub fn enqueue_with<'a, N: AsRef<str>>(
+        &mut self,
+        stream: &Stream,
+        inputs: impl IntoIterator<Item = (N, &'a View<'a>)>,
+        mut allocate: impl FnMut(usize, DType, &[usize]) -> Option<Buffer>,
+    ) -> Result<Vec<Option<Buffer>>> {
+        let inputs = self.engine.0.signature.arrange_by(inputs, |view| (view.dtype(), view.shape()))?;
+        self.begin(stream, &inputs, &[], &mut |run| {
+            let types: Vec<_> = run.types().iter().map(|ty| (DType::from_ir(ty.dtype), ty.shape.hints())).collect();
+            let buffers: Vec<_> =
+                types.iter().zip(0..).map(|((dtype, shape), at)| allocate(at, *dtype, shape)).collect();
+            let views = buffers.iter().zip(&types).map(|(buffer, ty)| buffer.as_ref().map(|own| own.view(ty.0, &ty.1)));
+            let views = views.map(Option::transpose).collect::<Result<Vec<_>>>()?;
+            run.store(&views.iter().map(Option::as_ref).collect::<Vec<_>>())?;
+            Ok(buffers)
         })
     }
 
@@ -54,11 +69,7 @@ impl Session {
     ) -> Result<Vec<Port>> {
         let inputs = self.engine.0.signature.arrange_by(inputs, |view| (view.dtype(), view.shape()))?;
         let engine = self.engine.clone();
-        self.gpu()?;
-        let types = self.on_views(&inputs, &|runner, whole| match whole {
-            Some((program, sizes)) => Ok(program.plan().outputs.iter().map(|port| sizes.fix(&port.ty)).collect()),
-            None => drive(runner, &engine.device()?.stream()?, &inputs, &[]),
-        })?;
+        let types = self.begin(&engine.device()?.stream()?, &inputs, &[], &mut |run| Ok(run.types()))?;
         let port = |(port, ty): (&Port, TensorType)| Port {
             name: port.name.clone(),
             dtype: Some(DType::from_ir(ty.dtype)),
@@ -72,29 +83,77 @@ impl Session {
         self.runner.wait()
     }
 
-    fn gpu(&self) -> Result<&ketch_device::Device> {
+    /// Takes a run as far as it can go without its outputs' buffers, of which `known` are those given so far.
+    fn begin<T>(
+        &mut self,
+        stream: &Stream,
+        inputs: &[&View<'_>],
+        known: &[Option<&View<'_>>],
+        finish: &mut dyn FnMut(Run<'_>) -> Result<T>,
+    ) -> Result<T> {
         match &self.runner.variants.backend {
-            Backend::Gpu(gpu) => Ok(&gpu.device),
-            other => Err(bad_input!("the target {} cannot run on a device's buffers", other.target())),
+            Backend::Gpu(gpu) if gpu.device == stream.device().0.raw => {}
+            Backend::Gpu(_) => return Err(bad_input!("the stream belongs to another device than the engine")),
+            other => return Err(bad_input!("the target {} cannot run on a device's buffers", other.target())),
         }
-    }
-
-    /// Gives `work` the program for these inputs, if it is the whole model. Only inputs that decide are read back.
-    fn on_views<T>(&mut self, inputs: &[&View<'_>], work: &dyn Fn(&mut Runner, Whole<'_>) -> Result<T>) -> Result<T> {
+        // Only inputs that decide something are read back.
         let (model, copies) = (self.engine.model().clone(), vec![OnceCell::new(); inputs.len()]);
-        let read = |position: usize| lend(copies[position].get_or_init(|| Ok(inputs[position].to_tensor()?.0)).clone());
+        let download = |input: &View<'_>| stream.synchronize().and_then(|()| Ok(input.to_tensor()?.0));
+        let read = |position: usize| lend(copies[position].get_or_init(|| download(inputs[position])).clone());
         let entry = Entry { model: &model, types: inputs.iter().map(|view| type_of(view)).collect(), read: &read };
-        self.attempt(&entry, &|runner| {
+        self.attempt(&entry, &mut |runner| {
             let (variant, sizes) = runner.variants.find(&Site::default(), &entry)?;
-            match &variant.0.program {
-                Some(Program::Gpu(program)) if variant.0.segment.is_whole() => work(runner, Some((program, &sizes))),
-                _ => work(runner, None),
-            }
+            let progress = match &variant.0.program {
+                Some(Program::Gpu(program)) if variant.0.segment.is_whole() => Progress::Ready(program, &sizes),
+                _ => Progress::Finished(drive(runner, stream, inputs, known)?),
+            };
+            finish(Run { runner, stream, inputs, progress })
         })
     }
 }
 
-type Whole<'a> = Option<(&'a runtime::Program, &'a Sizes)>;
+/// A run whose outputs' types are known.
+struct Run<'a> {
+    runner: &'a mut Runner,
+    stream: &'a Stream,
+    inputs: &'a [&'a View<'a>],
+    progress: Progress<'a>,
+}
+
+enum Progress<'a> {
+    /// One program is the whole model, and will write its outputs in place.
+    Ready(&'a runtime::Program, &'a Sizes),
+    /// The results of a model of several segments, each with its address on the device.
+    Finished(Vec<(Held<Resident>, usize)>),
+}
+
+impl Run<'_> {
+    fn types(&self) -> Vec<TensorType> {
+        match &self.progress {
+            Progress::Ready(program, sizes) => program.plan().outputs.iter().map(|port| sizes.fix(&port.ty)).collect(),
+            Progress::Finished(results) => results.iter().map(|(result, _)| result.ty()).collect(),
+        }
+    }
+
+    fn store(self, outputs: &[Option<&View<'_>>]) -> Result<()> {
+        let Self { runner, stream, inputs, progress } = self;
+        let results = match progress {
+            Progress::Ready(program, sizes) => return enqueue_whole(runner, program, sizes, stream, inputs, outputs),
+            Progress::Finished(results) => results,
+        };
+        let (ports, wanted) = (runner.variants.model.outputs(), || results.iter().zip(outputs));
+        check_apart(ports, outputs, |_| true)?;
+        wanted()
+            .zip(ports)
+            .try_for_each(|(((result, _), view), port)| place(&port.name, &result.ty(), *view).map(drop))?;
+        stream.queue.run(uses(inputs, outputs), &mut |stream| {
+            wanted().filter_map(|(result, view)| Some((result, (*view)?))).try_for_each(|((result, address), view)| {
+                // SAFETY: the view has the result's type and lies in its buffer, and both outlive the wait.
+                unsafe { stream.copy(view.address, *address, result.bytes()) }.lift()
+            })
+        })
+    }
+}
 
 fn type_of(view: &View<'_>) -> TensorType {
     TensorType::new(view.dtype().to_ir(), Shape::of(view.shape()))
@@ -124,20 +183,19 @@ fn enqueue_whole(
     stream.queue.enqueue(uses(inputs, outputs), &mut |stream| unsafe { instance.enqueue_at(stream, &places) }.lift())
 }
 
-/// Runs a model of several segments to its end, and gives the types of its outputs.
+/// Runs a model of several segments to its end.
 fn drive(
     runner: &mut Runner,
     stream: &Stream,
     inputs: &[&View<'_>],
     outputs: &[Option<&View<'_>>],
-) -> Result<Vec<TensorType>> {
-    let (model, mut types) = (runner.variants.model.clone(), Vec::new());
-    check_apart(model.outputs(), outputs, |_| true)?;
+) -> Result<Vec<(Held<Resident>, usize)>> {
+    let (model, mut results) = (runner.variants.model.clone(), Vec::new());
     let is_overwritten = |input: &View<'_>| {
         let mut extents = outputs.iter().flatten().map(|output| &output.extent);
         extents.any(|extent| extent.start < input.extent.end && input.extent.start < extent.end)
     };
-    let mut run = |machine: &DeviceMachine<'_>, stream: &ketch_device::Stream| {
+    let run = |machine: &DeviceMachine<'_>| {
         let hold = |(port, view): (&Port, &&View<'_>)| {
             let resident = match place(&port.name, &type_of(view), Some(view))? {
                 // An input may itself be one of the results, which are stored one after another.
@@ -147,19 +205,13 @@ fn drive(
             };
             Ok(Held::new(view.dtype().to_ir(), view.shape().to_vec(), resident))
         };
-        let results = machine.drive(model.inputs().iter().zip(inputs).map(hold).collect::<Result<_>>()?)?;
-        types = results.iter().map(Held::ty).collect();
-        let wanted = || model.outputs().iter().zip(&results).zip(outputs);
-        wanted().try_for_each(|((port, result), view)| place(&port.name, &result.ty(), *view).map(drop))?;
-        wanted().filter_map(|((_, result), view)| Some((result, (*view)?))).try_for_each(|(result, view)| {
-            // SAFETY: as above, and the view has the result's type.
-            unsafe { stream.copy(view.address, machine.address(result)?, result.bytes()) }.lift()
-        })
+        let held = machine.drive(model.inputs().iter().zip(inputs).map(hold).collect::<Result<_>>()?)?;
+        held.into_iter().map(|result| machine.address(&result).map(|address| (result, address))).collect()
     };
-    stream.queue.enqueue(uses(inputs, outputs), &mut |stream| {
-        DeviceMachine::with(runner, Some(stream), |machine| run(machine, stream))
+    stream.queue.enqueue(uses(inputs, &[]), &mut |stream| {
+        DeviceMachine::with(runner, Some(stream), run).map(|all| results = all)
     })?;
-    Ok(types)
+    Ok(results)
 }
 
 /// A model may list one name among its outputs more than once.

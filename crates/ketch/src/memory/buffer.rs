@@ -139,6 +139,16 @@ impl Buffer {
         self.pending().finish()
     }
 
+    /// Drops a buffer over another library's device memory without waiting. Any other buffer is dropped as usual.
+    ///
+    /// # Safety
+    /// The memory stays valid until the work that uses it has ended, as it does if it is freed in that stream's order.
+    pub unsafe fn release(self) {
+        if matches!(self.backing, Backing::Borrowed) {
+            *self.pending() = Pending::default();
+        }
+    }
+
     /// Where its elements start, ready for the host to use.
     fn claim(&self, dtype: DType) -> Result<*mut u8> {
         if self.kind == MemoryKind::Device {

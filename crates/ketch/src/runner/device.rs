@@ -177,6 +177,7 @@ impl Machine for DeviceMachine<'_> {
     type Compiled = Chosen;
 
     fn find(&self, site: &Site, surroundings: &dyn Surroundings) -> ketch_onnx::Result<(Chosen, Sizes)> {
+        lend(self.runner.borrow_mut().go_on())?;
         lend(self.variants.find(site, surroundings))
     }
 

@@ -30,6 +30,7 @@ impl Machine for HostMachine<'_> {
     type Compiled = Chosen;
 
     fn find(&self, site: &Site, surroundings: &dyn Surroundings) -> ketch_onnx::Result<(Chosen, Sizes)> {
+        lend(self.runner.borrow_mut().go_on())?;
         lend((self.observe)(site, surroundings).and_then(|()| self.runner.borrow().variants.find(site, surroundings)))
     }
 

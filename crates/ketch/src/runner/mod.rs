@@ -29,6 +29,7 @@ pub(crate) struct Runner {
     pub(crate) random_state: [u64; 2],
     /// How many kernels the driver has launched.
     pub(crate) launched: usize,
+    pub(crate) should_stop: Box<dyn FnMut() -> bool + Send>,
     pub(crate) variants: Arc<Variants>,
 }
 
@@ -36,7 +37,17 @@ impl Runner {
     pub(crate) fn new(variants: &Arc<Variants>) -> Self {
         let (on_cpu, on_gpu, between_segments, launched) = Default::default();
         let random_state = [RandomState::new().hash_one(0), 0];
-        Self { on_cpu, on_gpu, between_segments, random_state, launched, variants: variants.clone() }
+        let should_stop = Box::new(|| false);
+        Self { on_cpu, on_gpu, between_segments, random_state, launched, should_stop, variants: variants.clone() }
+    }
+
+    /// Fails if the caller wants the run to stop.
+    fn go_on(&mut self) -> Result<()> {
+        if (self.should_stop)() {
+            Err(ErrorKind::Stopped.because("the run was stopped before its end"))
+        } else {
+            Ok(())
+        }
     }
 
     fn draw(&mut self) -> [u64; 2] {

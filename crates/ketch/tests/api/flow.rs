@@ -10,6 +10,7 @@ on_each_target!(
     a_computed_condition_chooses_a_branch_and_its_rank,
     a_loop_runs_for_as_long_as_its_body_says,
     a_loop_has_no_limit_of_ketchs,
+    an_endless_loop_can_be_stopped,
     a_carried_value_may_grow,
     loops_and_branches_nest_and_capture,
     a_scan_goes_either_way_over_any_length,
@@ -50,6 +51,16 @@ fn a_loop_has_no_limit_of_ketchs(options: Options) {
     let sketch = Sketch::new(17, "input n i64[]; const zero i64[] 0; sum = Loop n _ zero; output sum")
         .subgraph("body", "input i i64[]; input c bool[]; input s i64[]; t = Add s i; output c t");
     check(&mut start(&sketch, &options), "n i64[] 1500", "i64[] 1124250");
+}
+
+fn an_endless_loop_can_be_stopped(options: Options) {
+    let (mut session, mut asked) = (start(&doubling(), &options), 0);
+    session.stop_when(move || {
+        asked += 1;
+        asked == 50
+    });
+    assert_eq!(run(&mut session, "x f32[] 0; limit f32[] 1").unwrap_err().kind(), ErrorKind::Stopped);
+    check(&mut session, "x f32[] 3; limit f32[] 5", "f32[] 6; f32[1] 6");
 }
 
 fn a_carried_value_may_grow(options: Options) {
@@ -135,6 +146,12 @@ mod buffers {
         let (stream, y) = (device.stream().unwrap(), output.view(x.dtype(), &[2]).unwrap());
         session.enqueue(&stream, [("x", &input)], [("y", &y)]).unwrap();
         assert_eq!(y.to_tensor().unwrap(), tensor("f32[2] -2 -4"));
+        let allocate = |position, _, shape: &[usize]| {
+            (position == 1).then(|| device.allocate(MemoryKind::Device, 4 * shape[0]).unwrap())
+        };
+        let made = session.enqueue_with(&stream, [("x", &input)], allocate).unwrap();
+        let [None, Some(made)] = &made[..] else { panic!("{made:?}") };
+        assert_eq!(made.view(x.dtype(), &[2]).unwrap().to_tensor().unwrap(), tensor("f32[2] -2 -4"));
         let short = output.view(x.dtype(), &[1]).unwrap();
         crate::refusal(session.enqueue(&stream, [("x", &input)], [("y", &short)]), "must be f32[2]");
     }

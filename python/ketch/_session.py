@@ -1,0 +1,138 @@
+"""Running a model."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from ketch import _arrays, _native
+from ketch._errors import InvalidInputError
+from ketch._frameworks import Framework, owner_of
+from ketch._options import Options
+from ketch._source import Source
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output as the model declares it. A free axis is its name, or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What the model's file says of itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """A compiled model. Any number of threads may run it at once, and it can be pickled.
+
+    `model` is the path or the content of an .onnx file or a saved engine, or "hf:OWNER/REPO/PATH". An option that is
+    None has its default, or the value that a saved engine holds. A saved engine holds code: open only those you trust.
+    """
+
+    def __init__(
+        self,
+        model: str | bytes | os.PathLike[str],
+        *,
+        target: Literal["auto", "cuda", "hip", "cpu", "ref", "sim"] = "auto",
+        device: int | None = None,
+        arch: str | None = None,
+        precision: Literal["fp32", "fp16", "bf16"] | None = None,
+        tune: bool | None = None,
+        libraries: Literal["auto", "never", "always"] | None = None,
+        streams: int | None = None,
+        spin: bool = False,
+        memory_limit: int | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        prepare: Sequence[Mapping[str, Sequence[int]]] = (),
+        timeout: float | None = None,
+    ) -> None:
+        fixed, prepared = dict(shapes or {}), [dict(each) for each in prepare]
+        self._options = Options(
+            target, device, arch, precision, tune, libraries, streams, spin, memory_limit, fixed, prepared, timeout
+        )
+        self._source = Source(model)
+        self._engine = _native.Engine(self._source.model, self._options)
+
+    @property
+    def target(self) -> str:
+        """Where it runs, which is never "auto"."""
+        return self._engine.target()[0]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """Gives the named outputs, or with None all of them, as NumPy arrays.
+
+        If an input is a PyTorch or CuPy tensor on the GPU, the outputs are too. The run is then enqueued on that
+        framework's current stream, and this returns without waiting.
+        """
+        names, feed = None if output_names is None else list(output_names), dict(input_feed)
+        for value in feed.values():
+            if (framework := owner_of(value.__class__)) is not None and framework.is_on_gpu(value):
+                self._gather(feed, framework, value)
+                return self._engine.enqueue(names, feed, framework)
+        return self._engine.run(names, feed)
+
+    def _gather(self, feed: dict[str, Any], framework: Framework, like: Any) -> None:
+        """Brings the inputs that are on the host to the GPU."""
+        for name, value in feed.items():
+            if value is like or (isinstance(value, type(like)) and framework.is_on_gpu(value)):
+                continue
+            dtypes = {port: types[1] for port, types, _ in self._engine.inputs() if types}
+            if name not in dtypes:
+                raise InvalidInputError(f"the model has no input {name!r}; its inputs are {list(dtypes)}")
+            feed[name] = framework.upload(like, _arrays.convert(name, value, np.dtype(dtypes[name])))
+
+    def synchronize(self) -> None:
+        """Waits for the runs on a framework's stream, and raises for bad data in them, such as a wrong index."""
+        self._engine.wait()
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that a run needs."""
+        return [_declare(*port) for port in self._engine.inputs()]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which `run` gives them."""
+        return [_declare(*port) for port in self._engine.outputs()]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """What the model's file says of itself."""
+        return ModelMetadata(*self._engine.metadata())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .ketch engine, with the model, these options and the kernels. A session opens it like a model."""
+        with self._source.file() as model:
+            _native.save(model, self._options, Path(path))
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "InferenceSession"], tuple[bytes]]:
+        """As a saved engine, so that it opens on a machine that lacks the model's files."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(path := Path(folder) / "model.ketch")
+            return partial(InferenceSession, **asdict(self._options)), (path.read_bytes(),)
+
+    def __repr__(self) -> str:
+        return "<ketch.InferenceSession on {} ({})>".format(*self._engine.target())
+
+
+def _declare(name: str, types: tuple[str, str] | None, shape: list[int | str | None]) -> NodeArg:
+    return NodeArg(name, f"tensor({types[0] if types else 'undefined'})", shape)
+
+
+# Pickles name a class by its module, and only the package's own name is kept from release to release.
+for _public in (InferenceSession, ModelMetadata, NodeArg):
+    _public.__module__ = "ketch"

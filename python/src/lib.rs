@@ -1,0 +1,21 @@
+//! The module `ketch._native`. The public classes, in `python/ketch`, are thin layers over it.
+
+mod arrays;
+mod dtypes;
+mod engine;
+mod errors;
+mod interrupt;
+mod notices;
+mod options;
+mod tensors;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    notices::collect();
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(engine::save, module)?)?;
+    module.add_function(wrap_pyfunction!(engine::has_gpu, module)?)?;
+    module.add_class::<engine::Engine>()
+}

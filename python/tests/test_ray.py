@@ -1,0 +1,66 @@
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ketch
+from ketch.ray import Predictor
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize("batch", ["n", "4"])
+@pytest.mark.parametrize("rows", [0, 1, 4, 9])
+def test_any_number_of_rows_will_do(model, batch, rows):
+    predictor = Predictor(model(f"g (float[{batch},2] x) => (float[{batch},2] y) {{ y = Neg(x) }}"), target="cpu")
+    x = np.arange(2 * rows, dtype=np.float32).reshape(rows, 2)
+    result = predictor({"id": np.arange(rows), "x": x})
+    assert list(result) == ["id", "y"]
+    assert_array_equal(result["y"], -x)
+
+
+def test_columns_of_lists_are_stacked_and_wrong_ones_named(model):
+    predictor = Predictor(model("g (float[n,m] x) => (float[n,m] y) { y = Neg(x) }"), target="cpu")
+    lists = np.empty(2, object)
+    lists[:] = np.ones(2, np.float32), np.zeros(2, np.float32)
+    assert predictor({"x": lists})["y"].tolist() == [[-1, -1], [0, 0]]
+    lists[1] = np.zeros(3, np.float32)
+    for batch, words in [({"x": lists}, "differ in shape"), ({"z": lists}, "no column 'x'")]:
+        with pytest.raises(ketch.InvalidInputError, match=words):
+            predictor(batch)
+
+
+def test_the_example_loses_no_row_when_an_actor_is_killed(tmp_path, monkeypatch):
+    ray, parquet = pytest.importorskip("ray"), pytest.importorskip("pyarrow.parquet")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    from embed_parquet import Embedder, embed
+
+    class Mortal(Embedder):
+        def __call__(self, batch):
+            (tmp_path / f"actor-{os.getpid()}").touch()
+            if 200 in batch["id"] and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().__call__(batch)
+
+    texts = ["A cat sleeps on the sofa.", "A kitten naps on the couch.", "Bond yields rose sharply."]
+    texts += [f"{'very ' * (row % 5)}many, {row} of them" for row in range(3, 400)]
+    parquet.write_table(sys.modules["pyarrow"].table({"id": range(400), "text": texts}), tmp_path / "in.parquet")
+    expected = Embedder(target="cpu")({"text": np.array(texts)})["embedding"]
+    # More processors than there may be, since reading and writing need some beside the actors'.
+    ray.init(address="local", num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1")
+    try:
+        embed(tmp_path / "in.parquet", tmp_path / "out", actors=2, gpus=0, embedder=Mortal)
+        rows = sorted(ray.data.read_parquet(str(tmp_path / "out")).take_all(), key=lambda row: row["id"])
+    finally:
+        ray.shutdown()
+    assert (tmp_path / "killed").exists() and len(list(tmp_path.glob("actor-*"))) >= 2
+    assert [row["text"] for row in rows] == texts
+    assert_allclose([row["embedding"] for row in rows], expected, atol=1e-5)
+    assert expected[0] @ expected[1] > 0.5 > expected[0] @ expected[2]

@@ -1,0 +1,163 @@
+import logging
+import os
+import pickle
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_array_equal
+
+import ketch
+
+X, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([10, 20, 30], np.float32)
+on_each_target = pytest.mark.parametrize("target", ["cpu", "sim"])
+
+
+def test_it_describes_a_model_as_onnx_runtime_does(model):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    proto = onnx.load_from_string(model("g (float[n,3,?] x, int64 k) => (double[n,3,?] y) { y = Cast<to=11>(x) }"))
+    proto.producer_name, proto.domain, proto.model_version, proto.doc_string = "maker", "org.example", 7, "casts"
+    proto.graph.doc_string = "one node"
+    onnx.helper.set_model_props(proto, {"labels": "a\nb"})
+    ours, theirs = (kind(proto.SerializeToString()) for kind in (ketch.InferenceSession, onnxruntime.InferenceSession))
+    for method in ("get_inputs", "get_outputs"):
+        described = [[(p.name, p.type, p.shape) for p in getattr(session, method)()] for session in (ours, theirs)]
+        assert described[0] == described[1]
+    for field, value in vars(ours.get_modelmeta()).items():
+        assert value == getattr(theirs.get_modelmeta(), field)
+
+
+@on_each_target
+def test_outputs_come_in_the_order_asked_for(affine, target):
+    session = ketch.InferenceSession(affine, target=target)
+    assert_array_equal(session.run(None, {"x": X, "b": B}), [X + B, -X])
+    assert_array_equal(session.run(["z", "y", "z"], {"b": B, "x": X}), [-X, X + B, -X])
+    assert session.run(["y"], {"x": X[:0], "b": B})[0].shape == (0, 3)
+
+
+@on_each_target
+def test_any_memory_order_will_do(affine, target):
+    session, frozen = ketch.InferenceSession(affine, target=target), X.copy()
+    frozen.flags.writeable = False
+    misaligned = np.frombuffer(b"." + X.tobytes(), np.float32, offset=1).reshape(2, 3)
+    broadcast = np.broadcast_to(B, (2, 3))
+    for x in (np.asfortranarray(X), X[::-1, ::-1], frozen, X.astype(">f4"), misaligned, broadcast, X.tolist()):
+        assert_array_equal(session.run(["y"], {"x": x, "b": B})[0], np.asarray(x) + B)
+
+
+@on_each_target
+def test_outputs_are_the_callers_own(model, target):
+    text = "g (float[2,3] x) => (float[2,3] y, float[1] c) { y = Identity(x) c = Constant<value=float[1] {5}>() }"
+    session, x = ketch.InferenceSession(model(text), target=target), X.copy()
+    first = session.run(None, {"x": x})
+    for output in first:
+        output += 100
+    for _ in range(5):
+        assert [output.tolist() for output in session.run(None, {"x": x})] == [X.tolist(), [5]]
+    del session
+    assert_array_equal(first[0], X + 100)
+
+
+def test_an_input_that_decides_a_shape_may_be_changed_in_place(model):
+    text = "g (float[1,2] x, float[2] s) => (float[?,?] y) { y = Resize(x, , s) }"
+    session, scales = ketch.InferenceSession(model(text), target="cpu"), np.ones(2, np.float32)
+    for factor in (1, 2, 3):
+        scales[1] = factor
+        assert session.run(None, {"x": [[1, 2]], "s": scales})[0].shape == (1, 2 * factor)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint16, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
+def test_types_survive_the_round_trip(model, dtype):
+    name = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).lower()
+    session = ketch.InferenceSession(
+        model(f"g ({name}[2,3] x) => ({name}[3,2] y) {{ y = Transpose(x) }}"), target="cpu"
+    )
+    (y,) = session.run(None, {"x": X.astype(dtype)})
+    assert y.dtype == dtype and y.tobytes() == X.T.astype(dtype).tobytes()
+
+
+def test_other_types_are_converted_only_without_loss_and_with_a_warning(affine, model):
+    with pytest.warns(UserWarning, match="'x' is converted from float64 to float32"):
+        (y,) = ketch.InferenceSession(affine, target="cpu").run(["y"], {"x": X.astype(float), "b": B})
+    assert_array_equal(y, X + B)
+    session = ketch.InferenceSession(model("g (uint8[1] x) => (uint8[1] y) { y = Identity(x) }"), target="cpu")
+    for wrong in ([256], [-1], [0.5], ["one"], [None], np.array([-1], np.int8)):
+        with pytest.raises(ketch.InvalidInputError, match="'x' must be uint8"):
+            session.run(None, {"x": wrong})
+
+
+def test_errors_are_exceptions_that_name_their_cause(affine, model, tmp_path):
+    session = ketch.InferenceSession(affine, target="cpu")
+    unknown = model("g (float x) => (float y) { y = Frobnicate(x) }")
+    for kind, words, call in [
+        (ValueError, '"b" is missing', lambda: session.run(None, {"x": X})),
+        (ketch.InvalidInputError, r"must be f32\[3\]", lambda: session.run(None, {"x": X, "b": B[:2]})),
+        (ketch.InvalidInputError, 'no input "w"', lambda: session.run(None, {"w": X})),
+        (ketch.InvalidInputError, 'no output "w"', lambda: session.run(["w"], {"x": X, "b": B})),
+        (ketch.InvalidInputError, "fp16", lambda: ketch.InferenceSession(affine, precision="half")),
+        (ketch.InvalidInputError, "timeout", lambda: ketch.InferenceSession(affine, timeout=-1)),
+        (ketch.InvalidInputError, "OWNER", lambda: ketch.InferenceSession("hf:model.onnx")),
+        (OSError, "absent.onnx", lambda: ketch.InferenceSession(tmp_path / "absent.onnx")),
+        (ketch.InvalidModelError, "not an ONNX model", lambda: ketch.InferenceSession(b"nonsense")),
+        (ketch.UnsupportedError, "Frobnicate", lambda: ketch.InferenceSession(unknown, target="cpu")),
+    ]:
+        with pytest.raises(kind, match=words) as caught:
+            call()
+        assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_choosing_the_cpu_is_not_silent(affine, caplog):
+    with caplog.at_level(logging.INFO, "ketch"):
+        session = ketch.InferenceSession(affine)
+    (record,) = (record for record in caplog.records if session.target in record.message)
+    assert (record.levelno == logging.WARNING) == (session.target == "cpu")
+
+
+@on_each_target
+def test_threads_share_a_session(affine, target):
+    session = ketch.InferenceSession(affine, target=target)
+
+    def run(step):
+        x = np.full((2 + step % 3, 3), step, np.float32)
+        assert_array_equal(session.run(["y"], {"x": x, "b": B})[0], x + B)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(run, range(200)))) == 200
+
+
+def test_an_engine_and_a_pickle_need_no_files(model, tmp_path):
+    proto = onnx.load_from_string(model("g (float[n,3] x) => (float[n,3] y) { y = Mul(x, w) }"))
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(B, "w"))
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    session = ketch.InferenceSession(tmp_path / "m.onnx", target="sim", shapes={"x": (2, 3)})
+    session.save(tmp_path / "m.ketch")
+    pickled = pickle.dumps(session)
+    assert b"_session" not in pickled
+    for name in ("m.onnx", "m.data"):
+        (tmp_path / name).unlink()
+    again = pickle.loads(pickle.dumps(pickle.loads(pickled)))
+    for opened in (again, ketch.InferenceSession(str(tmp_path / "m.ketch"), target="cpu")):
+        assert opened.get_inputs()[0].shape == [2, 3]
+        assert_array_equal(opened.run(None, {"x": X})[0], X * B)
+    assert again.target == "sim"
+    with pytest.raises(ketch.FileError, match="changed or gone"):
+        pickle.dumps(session)
+
+
+def test_a_timeout_stops_an_endless_loop(doubling):
+    with pytest.raises(TimeoutError):
+        ketch.InferenceSession(doubling, target="cpu", timeout=0.1).run(None, {"x": 0.0, "limit": 1.0})
+
+
+def test_ctrl_c_stops_a_run(doubling):
+    """The timer's thread needs the GIL to send the signal. A first run and a later one wait in different ways."""
+    session = ketch.InferenceSession(doubling, target="cpu")
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            session.run(None, {"x": 0.0, "limit": 1.0})
+        assert session.run(None, {"x": 3.0, "limit": 5.0}) == [6]
