@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use ketch::{Libraries, Options, Precision, Target};
 
-use crate::commands::{bench, check, compile, devices, inspect, run, test, verify};
+use crate::commands::{bench, check, compile, completions, detect, devices, frigate, inspect, run, test, verify};
 use crate::report::Report;
 use crate::terminal;
 
@@ -39,6 +39,12 @@ pub enum Command {
     Devices,
     /// Check a GPU on built-in models, and print a report
     Check(check::Check),
+    /// Find objects in pictures, and draw them
+    Detect(detect::Detect),
+    /// Serve detectors to Frigate
+    Frigate(frigate::Frigate),
+    /// Print the script that completes this program's arguments in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
@@ -51,6 +57,9 @@ impl Command {
             Self::Test(command) => Ok(command.execute(json)),
             Self::Inspect(command) => command.execute(),
             Self::Check(command) => command.execute(),
+            Self::Detect(command) => command.execute(),
+            Self::Frigate(command) => command.execute(),
+            Self::Completions { shell } => Ok(completions::execute(shell)),
             Self::Devices => Ok(devices::execute()),
         }
     }
@@ -62,7 +71,7 @@ impl Command {
 pub struct Compiling {
     /// Where to run: auto, cuda, hip, cpu, ref or sim
     #[arg(long, default_value_t)]
-    target: Target,
+    pub target: Target,
     /// Which GPU to use
     #[arg(long, value_name = "N")]
     device: Option<usize>,
@@ -122,7 +131,7 @@ impl Compiling {
 }
 
 /// A number of bytes, perhaps times a power of 1024.
-fn size(text: &str) -> Result<usize, &'static str> {
+pub fn size(text: &str) -> Result<usize, &'static str> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let units = [["", "B"], ["K", "KiB"], ["M", "MiB"], ["G", "GiB"]];
     let power = units.iter().position(|names| names.iter().any(|name| name.eq_ignore_ascii_case(unit)));
@@ -135,4 +144,9 @@ fn size(text: &str) -> Result<usize, &'static str> {
 /// A limit on an error.
 pub fn tolerance(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&limit| limit >= 0.0).ok_or("expected a number that is not negative")
+}
+
+/// A part of a whole.
+pub fn share(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("expected a number from 0 to 1")
 }

@@ -13,7 +13,7 @@ use crate::files;
 #[derive(Args)]
 #[command(next_help_heading = "Inputs")]
 pub struct Inputs {
-    /// An input from a .npy, .pb, PNG or JPEG file; a model with one input needs no NAME=
+    /// An input from a .npy, .pb, PNG, JPEG or WebP file; a model with one input needs no NAME=
     #[arg(long, value_name = "NAME=FILE")]
     input: Vec<String>,
     /// A folder with input_K.pb, by position among the inputs, or NAME.npy
@@ -22,6 +22,8 @@ pub struct Inputs {
     /// Set or override an input's shape, such as images=1x3x320x320
     #[arg(long, value_name = "NAME=SHAPE", value_parser = named_shape)]
     shape: Vec<(String, Vec<usize>)>,
+    #[command(flatten)]
+    pixels: files::picture::Pixels,
 }
 
 pub type Feed = Vec<(String, Tensor)>;
@@ -67,7 +69,7 @@ impl Inputs {
             sources.extend(found);
         }
         let read = |(port, path): (&Port, PathBuf)| {
-            let tensor = files::read_tensor(&path, port.dtype, self.shape_of(port).as_deref());
+            let tensor = files::read_tensor(&path, port.dtype, self.shape_of(port).as_deref(), &self.pixels);
             Ok((port.name.clone(), convert(port, tensor.with_context(|| format!("input {:?}", port.name))?)?))
         };
         sources.into_iter().map(read).collect()

@@ -4,8 +4,13 @@
 
 mod arguments;
 mod commands;
+mod detection;
 mod files;
+mod frigate;
+#[cfg(feature = "hub")]
+mod hub;
 mod inputs;
+mod model_file;
 mod report;
 mod terminal;
 

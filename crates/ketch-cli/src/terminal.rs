@@ -15,6 +15,9 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 /// A compilation that is over sooner shows no bar.
 const PATIENCE: Duration = Duration::from_millis(300);
 
+/// So that a server's notices cannot fill its memory.
+const MOST_REMEMBERED: usize = 1024;
+
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
 /// Takes the bar away until there is more progress.
@@ -83,7 +86,11 @@ impl<S: Subscriber> Layer<S> for Log {
                 return say(&format!("{:8.3} {}: {message}", START.elapsed().as_secs_f64(), event.metadata().target()));
             }
         };
-        if self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(message.clone()) {
+        let mut said = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if said.len() == MOST_REMEMBERED {
+            said.clear();
+        }
+        if said.insert(message.clone()) {
             say(&format!("{kind}: {message}"));
         }
     }

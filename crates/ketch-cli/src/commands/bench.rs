@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -13,12 +12,13 @@ use serde_json::{Value, json};
 
 use crate::arguments::Compiling;
 use crate::inputs::Inputs;
+use crate::model_file::ModelFile;
 use crate::report::{Report, bytes, table};
 
 #[derive(Args)]
 pub struct Bench {
-    /// An .onnx file, or a saved .ketch engine
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelFile,
     /// How many runs to time [default: about a second's worth]
     #[arg(long, value_name = "N")]
     runs: Option<NonZeroUsize>,
@@ -39,8 +39,9 @@ impl Bench {
     pub fn execute(self) -> Result<Report> {
         let options = self.inputs.with_shapes(self.compiling.options()).spin(true);
         diagnostics::start_driver(&options);
+        let path = self.model.path()?;
         let start = Instant::now();
-        let model = Model::open(&self.model)?;
+        let model = Model::open(path)?;
         let opening = start.elapsed();
         let feed = self.inputs.read_or_make(&model)?;
         let start = Instant::now();

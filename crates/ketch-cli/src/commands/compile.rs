@@ -9,12 +9,13 @@ use serde_json::json;
 
 use crate::arguments::Compiling;
 use crate::inputs::named_shape;
+use crate::model_file::ModelFile;
 use crate::report::{Report, bytes};
 
 #[derive(Args)]
 pub struct Compile {
-    /// An .onnx file, or a saved .ketch engine
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelFile,
     /// The engine to write, which may be left out with --dump
     #[arg(short, long, value_name = "FILE.ketch", required_unless_present = "dump")]
     output: Option<PathBuf>,
@@ -41,7 +42,8 @@ impl Compile {
         let options = self.prepare.iter().fold(options, prepare);
         let scratch = self.output.is_none().then(tempfile::tempdir).transpose()?;
         let unwanted = scratch.as_ref().map(|folder| folder.path().join("engine.ketch"));
-        let saved = ketch::save_engine(&self.model, &options, self.output.clone().or(unwanted).unwrap_or_default())?;
+        let saved =
+            ketch::save_engine(self.model.path()?, &options, self.output.clone().or(unwanted).unwrap_or_default())?;
         let kernels = match &saved.compiled_for {
             Some(target) => {
                 format!("{} kernel{} for {target}", saved.kernels, if saved.kernels == 1 { "" } else { "s" })

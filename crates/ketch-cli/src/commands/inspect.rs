@@ -1,7 +1,5 @@
 //! `ketch inspect`.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use ketch::diagnostics::{self, Format, Stage};
@@ -10,12 +8,13 @@ use serde_json::{Value, json};
 
 use crate::arguments::Compiling;
 use crate::inputs::Inputs;
+use crate::model_file::ModelFile;
 use crate::report::{Report, printable, table};
 
 #[derive(Args)]
 pub struct Inspect {
-    /// An .onnx file, or a saved .ketch engine
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelFile,
     /// Print a stage of the compilation
     #[arg(long, value_name = "NAME")]
     stage: Option<StageName>,
@@ -40,7 +39,7 @@ enum StageName {
 
 impl Inspect {
     pub fn execute(self) -> Result<Report> {
-        let (model, options) = (Model::open(&self.model)?, self.inputs.with_shapes(self.compiling.options()));
+        let (model, options) = (self.model.open()?, self.inputs.with_shapes(self.compiling.options()));
         if self.compiling.dump.is_some() {
             model.compile(&options)?.session()?.run(self.inputs.read_or_make(&model)?)?;
         }

@@ -3,7 +3,10 @@
 pub mod bench;
 pub mod check;
 pub mod compile;
+pub mod completions;
+pub mod detect;
 pub mod devices;
+pub mod frigate;
 pub mod inspect;
 pub mod run;
 pub mod test;

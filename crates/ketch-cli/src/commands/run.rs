@@ -3,15 +3,18 @@
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
-use ketch::{DType, Model, Outputs, Tensor};
+use ketch::{DType, ErrorKind, Outputs, Tensor};
 use serde_json::{Value, json};
 
-use crate::arguments::Compiling;
+use crate::arguments::{Compiling, tolerance};
+use crate::detection::labels;
 use crate::files::{self, npy};
 use crate::inputs::Inputs;
+use crate::model_file::ModelFile;
 use crate::report::{Report, printable, table, tensor_type};
 
 /// The elements of an output that a summary shows, and the classes.
@@ -20,14 +23,17 @@ const TOP: usize = 5;
 
 #[derive(Args)]
 pub struct Run {
-    /// An .onnx file, or a saved .ketch engine
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelFile,
     /// Write the outputs to this folder, which is created
     #[arg(long, value_name = "DIR")]
     output_dir: Option<PathBuf>,
     /// How to write them
     #[arg(long, value_name = "FORMAT", default_value = "npy", requires = "output_dir")]
     output_format: Format,
+    /// Stop a model that is still looping after this long
+    #[arg(long, value_name = "SECONDS", value_parser = tolerance)]
+    timeout: Option<f64>,
     #[command(flatten)]
     inputs: Inputs,
     #[command(flatten)]
@@ -44,13 +50,17 @@ enum Format {
 
 impl Run {
     pub fn execute(self) -> Result<Report> {
-        let model = Model::open(&self.model)?;
+        let model = self.model.open()?;
         let feed = self.inputs.read(&model)?;
         let engine = model.compile(&self.inputs.with_shapes(self.compiling.options()))?;
-        let outputs = engine.session()?.run(feed)?;
+        let (mut session, start, limit) = (engine.session()?, Instant::now(), self.timeout.unwrap_or(f64::INFINITY));
+        session.stop_when(move || start.elapsed().as_secs_f64() > limit);
+        let outputs = session.run(feed).map_err(|error| match error.kind() {
+            ErrorKind::Stopped => anyhow!("the run was still going after its --timeout of {limit} s"),
+            _ => error.into(),
+        })?;
         let files = self.output_dir.as_ref().map(|folder| self.write(folder, &outputs)).transpose()?;
-        let labels = model.metadata().get("labels").map_or("", |labels| labels.trim_start_matches('\u{feff}'));
-        let labels: Vec<_> = labels.lines().map(str::trim).filter(|label| !label.is_empty()).collect();
+        let labels = labels::of(&model).unwrap_or_default();
         let (mut text, mut entries) = (String::new(), Vec::new());
         for (position, (name, tensor)) in outputs.iter().enumerate() {
             let (details, mut entry) = match &files {
@@ -89,7 +99,7 @@ impl Run {
     }
 }
 
-fn summarise(tensor: &Tensor, labels: &[&str]) -> Result<(String, Value)> {
+fn summarise(tensor: &Tensor, labels: &[String]) -> Result<(String, Value)> {
     let widened = tensor.cast(DType::F64)?;
     let values: &[f64] = widened.elements()?;
     if labels.len() > 1 && values.len() == labels.len() && tensor.dtype().is_float() {
@@ -118,7 +128,7 @@ fn summarise(tensor: &Tensor, labels: &[&str]) -> Result<(String, Value)> {
 }
 
 /// The best classes. Scores that already sum to one are shown as percentages.
-fn rank_classes(scores: &[f64], labels: &[&str]) -> (String, Value) {
+fn rank_classes(scores: &[f64], labels: &[String]) -> (String, Value) {
     let are_shares = scores.iter().all(|&score| score >= 0.0) && (scores.iter().sum::<f64>() - 1.0).abs() < 0.01;
     let mut best: Vec<_> = (0..scores.len()).collect();
     best.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));

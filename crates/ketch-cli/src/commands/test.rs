@@ -136,8 +136,9 @@ impl Check {
     }
 
     fn data_set(&self, model: &Model, session: &mut Session, folder: &Path, largest: &mut Option<f64>) -> Result<()> {
-        let read =
-            |kind: &str, position: usize| files::read_tensor(&folder.join(format!("{kind}_{position}.pb")), None, None);
+        let read = |kind: &str, position: usize| {
+            files::read_tensor(&folder.join(format!("{kind}_{position}.pb")), None, None, &Default::default())
+        };
         let inputs =
             model.inputs().iter().enumerate().map(|(position, port)| Ok((&port.name, read("input", position)?)));
         let outputs = session.run(inputs.collect::<Result<Vec<_>>>()?)?;

@@ -1,21 +1,20 @@
 //! `ketch verify`.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use clap::Args;
+use ketch::Precision;
 use ketch::diagnostics::{self, Departure};
-use ketch::{Model, Precision};
 use serde_json::json;
 
 use crate::arguments::{Compiling, tolerance};
 use crate::inputs::Inputs;
+use crate::model_file::ModelFile;
 use crate::report::{Report, table};
 
 #[derive(Args)]
 pub struct Verify {
-    /// An .onnx file, or a saved .ketch engine
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelFile,
     /// The largest relative L2 error that passes [default: 0.0001; 0.01 with --fp16; 0.05 with --bf16]
     #[arg(long, value_name = "X", value_parser = tolerance)]
     relative_l2: Option<f64>,
@@ -27,7 +26,7 @@ pub struct Verify {
 
 impl Verify {
     pub fn execute(self) -> Result<Report> {
-        let model = Model::open(&self.model)?;
+        let model = self.model.open()?;
         let saved = || model.saved_options()?.get("precision")?.parse().ok();
         let limit = self.relative_l2.unwrap_or(match self.compiling.precision().or_else(saved) {
             Some(Precision::F32) | None => 1e-4,

@@ -3,9 +3,61 @@
 use std::io::Cursor;
 
 use anyhow::{Result, bail, ensure};
+use clap::{Args, ValueEnum};
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageReader};
 use ketch::{DType, Extent, Tensor};
+
+/// How a sample from 0 to 255 becomes an element: `(sample * scale - mean) / std`.
+#[derive(Args, Clone, Default)]
+pub struct Pixels {
+    /// Multiply a picture's samples, from 0 to 255, by this [default: 1/255 for floats]
+    #[arg(long, value_name = "X", value_parser = fraction)]
+    pub scale: Option<f32>,
+    /// Then subtract this, or one for each of the input's channels
+    #[arg(long, value_name = "X,...", value_delimiter = ',', allow_hyphen_values = true)]
+    pub mean: Vec<f32>,
+    /// Then divide by this, or by one for each channel
+    #[arg(long, value_name = "X,...", value_delimiter = ',')]
+    pub std: Vec<f32>,
+    /// The order of the input's channels [default: rgb]
+    #[arg(long, value_name = "ORDER")]
+    pub channel_order: Option<Order>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Order {
+    Rgb,
+    Bgr,
+}
+
+fn fraction(text: &str) -> Result<f32, &'static str> {
+    let (above, below) = text.split_once('/').unwrap_or((text, "1"));
+    let value = above.parse::<f32>().ok().zip(below.parse::<f32>().ok()).map(|(above, below)| above / below);
+    value.filter(|value| value.is_finite()).ok_or("expected a number or a fraction, such as 1/255")
+}
+
+impl Pixels {
+    /// With what it leaves open taken from others.
+    pub fn or(&self, others: Self) -> Self {
+        let list = |own: &Vec<f32>, other| if own.is_empty() { other } else { own.clone() };
+        Self {
+            scale: self.scale.or(others.scale),
+            mean: list(&self.mean, others.mean),
+            std: list(&self.std, others.std),
+            channel_order: self.channel_order.or(others.channel_order),
+        }
+    }
+}
+
+fn for_each_channel(option: &str, values: &[f32], default: f32, channels: usize) -> Result<Vec<f32>> {
+    ensure!(
+        values.len() <= 1 || values.len() == channels,
+        "{option} has {} values for {channels} channels",
+        values.len()
+    );
+    Ok((0..channels).map(|channel| *values.get(channel).or(values.first()).unwrap_or(&default)).collect())
+}
 
 /// Which axes of an input hold a picture. Any others are a batch of copies.
 struct Axes {
@@ -14,15 +66,30 @@ struct Axes {
     width: usize,
 }
 
-/// Grey, RGB or RGBA, stretched to the input's size. Floats run from 0 to 1, and integers from 0 to 255.
-pub fn decode(bytes: &[u8], dtype: DType, declared: Option<&[Extent]>) -> Result<Tensor> {
+/// The picture in a file, turned upright.
+pub fn decode(bytes: &[u8]) -> Result<DynamicImage> {
     let mut decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder()?;
-    let orientation = decoder.orientation()?;
+    let (orientation, mut limits) = (decoder.orientation()?, image::Limits::default());
+    limits.reserve(decoder.total_bytes())?;
     let mut picture = DynamicImage::from_decoder(decoder)?;
     picture.apply_orientation(orientation);
+    Ok(picture)
+}
 
+fn fixed_sizes(declared: Option<&[Extent]>) -> Vec<Option<usize>> {
     let fixed = |extent: &Extent| if let Extent::Fixed(size) = extent { Some(*size) } else { None };
-    let sizes = declared.map_or(vec![None; 4], |shape| shape.iter().map(fixed).collect());
+    declared.map_or(vec![None; 4], |shape| shape.iter().map(fixed).collect())
+}
+
+/// The width and height of an input, where they are fixed.
+pub fn size_of(declared: Option<&[Extent]>) -> Result<[Option<usize>; 2]> {
+    let sizes = fixed_sizes(declared);
+    Axes::of(&sizes).map(|axes| [sizes[axes.width], sizes[axes.height]])
+}
+
+/// Grey, RGB or RGBA, stretched to the input's size.
+pub fn tensor(picture: &DynamicImage, dtype: DType, declared: Option<&[Extent]>, pixels: &Pixels) -> Result<Tensor> {
+    let sizes = fixed_sizes(declared);
     let axes = Axes::of(&sizes)?;
     let size = |(axis, size): (usize, &Option<usize>)| match *size {
         Some(size) => size,
@@ -43,10 +110,18 @@ pub fn decode(bytes: &[u8], dtype: DType, declared: Option<&[Extent]>) -> Result
         _ => picture.to_rgba32f().into_raw(),
     };
     let strides: Vec<usize> = (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect();
+    let scale = pixels.scale.map_or(if dtype.is_float() { 1.0 } else { 255.0 }, |scale| 255.0 * scale);
+    let mean = for_each_channel("--mean", &pixels.mean, 0.0, channels)?;
+    let deviation = for_each_channel("--std", &pixels.std, 1.0, channels)?;
+    ensure!(!deviation.contains(&0.0), "--std cannot be zero");
+    let is_reversed = pixels.channel_order == Some(Order::Bgr) && channels > 1;
     for (position, element) in tensor.elements_mut::<f32>()?.iter_mut().enumerate() {
         let at = |axis: usize| position / strides[axis] % shape[axis];
-        let sample = samples[(at(axes.height) * width + at(axes.width)) * channels + axes.channels.map_or(0, at)];
-        *element = if dtype.is_float() { sample } else { (sample * 255.0).round() };
+        let channel = axes.channels.map_or(0, at);
+        let source = if is_reversed && channel < 3 { 2 - channel } else { channel };
+        let sample = samples[(at(axes.height) * width + at(axes.width)) * channels + source];
+        let value = (sample * scale - mean[channel]) / deviation[channel];
+        *element = if dtype.is_float() { value } else { value.round() };
     }
     Ok(tensor.cast(dtype)?)
 }
