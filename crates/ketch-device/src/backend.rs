@@ -26,6 +26,10 @@ pub(crate) enum Resource {
 pub(crate) trait Backend: Send + Sync {
     fn facts(&self) -> &Facts;
 
+    fn peaks(&self) -> Option<crate::Peaks> {
+        None
+    }
+
     fn memory_use(&self) -> Result<MemoryUse>;
 
     /// At least one byte, aligned to 256. Host memory has the same address on the device. `None` if there is no room.

@@ -78,6 +78,11 @@ impl Device {
         self.0.facts()
     }
 
+    /// Its greatest rates, if they are known.
+    pub fn peaks(&self) -> Option<crate::Peaks> {
+        self.0.peaks()
+    }
+
     /// Its free and total memory.
     pub fn memory_use(&self) -> Result<MemoryUse> {
         self.0.memory_use()

@@ -4,23 +4,16 @@
 //!
 //! The sizes lie between the two numbers, and stand for each `_`. Every input needs a shape.
 
+mod patterns;
+
 use std::error::Error;
 use std::time::Instant;
 
-use ketch::{DType, Model, Options, Tensor};
+use ketch::{Model, Options};
 
 const SIZES: usize = 200;
 /// The first runs are left out of the percentiles: they compile the kernels that the rest share.
 const FIRST: usize = 10;
-
-/// A tensor of ones, which are valid as pixels, tokens and masks alike.
-fn input<'a>(model: &Model, pattern: &'a str, size: usize) -> Result<(&'a str, Tensor), Box<dyn Error>> {
-    let (name, shape) = pattern.split_once('=').ok_or("a shape is written as x=1x3x48x_")?;
-    let shape = shape.split('x').map(|part| if part == "_" { Ok(size) } else { part.parse() });
-    let shape = shape.collect::<Result<Vec<usize>, _>>()?;
-    let dtype = model.inputs().iter().find(|port| port.name == name).and_then(|port| port.dtype);
-    Ok((name, Tensor::new(&shape, &vec![1u8; shape.iter().product()])?.cast(dtype.unwrap_or(DType::F32))?))
-}
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -38,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let engine = model.compile(&Options::default().target(target.parse()?).precision(precision.parse()?).spin(true))?;
     let (mut session, mut times, mut memory) = (engine.session()?, Vec::new(), Vec::new());
     for (done, &size) in (1..).zip(&sizes) {
-        let inputs = patterns.iter().map(|pattern| input(&model, pattern, size)).collect::<Result<Vec<_>, _>>()?;
+        let inputs = patterns::inputs(&model, patterns, size)?;
         let start = Instant::now();
         session.run(inputs)?;
         times.push(start.elapsed().as_secs_f64() * 1e3);

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use ketch::diagnostics::{self, StepTime};
 use serde_json::{Value, json};
 
 use crate::arguments::Compiling;
+use crate::files;
 use crate::inputs::Inputs;
 use crate::model_file::ModelFile;
 use crate::report::{Report, bytes, table};
@@ -25,6 +27,9 @@ pub struct Bench {
     /// Also list a GPU plan's steps by time
     #[arg(long)]
     profile: bool,
+    /// Write those steps on their streams as a timeline, for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     #[command(flatten)]
     inputs: Inputs,
     #[command(flatten)]
@@ -81,8 +86,12 @@ impl Bench {
             "device_bytes": result.device_bytes,
             "spilled_bytes": session.spilled_bytes(),
         });
+        let has_steps = self.profile || self.trace.is_some();
+        let mut steps = if has_steps { diagnostics::profile(&mut session, &feed)? } else { Vec::new() };
+        if let Some(path) = &self.trace {
+            files::write(path, trace(&steps).to_string().as_bytes())?;
+        }
         if self.profile {
-            let mut steps = diagnostics::profile(&mut session, &feed)?;
             steps.sort_by_key(|step| Reverse(step.time));
             text += &profile_text(&steps);
             json["profile"] = steps.iter().map(step_json).collect();
@@ -93,19 +102,20 @@ impl Bench {
 
 fn profile_text(steps: &[StepTime]) -> String {
     let total: Duration = steps.iter().map(|step| step.time).sum();
+    let of_peak = |share: Option<f64>| share.map_or(String::new(), |share| format!(" ({:3.0}%)", 100.0 * share));
     let row = |step: &StepTime| {
         let seconds = step.time.as_secs_f64();
         let more = if step.nodes.len() > 1 { format!(" and {} more", step.nodes.len() - 1) } else { String::new() };
         [
             format!("{:8.2}", seconds * 1e6),
             format!("{:4.1}%", 100.0 * step.time.div_duration_f64(total)),
-            format!("{:7.1}", step.operations / seconds / 1e12),
-            format!("{:5.0}", step.bytes / seconds / 1e9),
+            format!("{:7.1}", step.operations / seconds / 1e12) + &of_peak(step.arithmetic_share),
+            format!("{:5.0}", step.bytes / seconds / 1e9) + &of_peak(step.bandwidth_share),
             format!("{}: {}", step.position, step.name),
             step.nodes.first().cloned().unwrap_or_default() + &more,
         ]
     };
-    let heading = ["      µs", "share", "TFLOP/s", " GB/s", "step", "nodes"].map(str::to_owned);
+    let heading = ["      µs", "share", "TFLOP/s (peak)", " GB/s (peak)", "step", "nodes"].map(str::to_owned);
     let rows = table([heading].into_iter().chain(steps.iter().map(row)));
     format!("\nEach step alone, {:.3} ms in all\n{rows}", milliseconds(total))
 }
@@ -118,5 +128,18 @@ fn step_json(step: &StepTime) -> Value {
         "ms": milliseconds(step.time),
         "operations": step.operations,
         "bytes": step.bytes,
+        "arithmetic_share": step.arithmetic_share,
+        "bandwidth_share": step.bandwidth_share,
     })
+}
+
+/// In Chrome's trace format, with a thread for each stream.
+fn trace(steps: &[StepTime]) -> Value {
+    let streams = steps.iter().map(|step| step.stream + 1).max().unwrap_or(0);
+    let label = |stream| json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": stream + 1, "args": { "name": format!("stream {stream}") } });
+    let span = |step: &StepTime| {
+        let [start, length] = [step.start, step.time].map(|time| 1e3 * milliseconds(time));
+        json!({ "ph": "X", "name": step.name, "pid": 1, "tid": step.stream + 1, "ts": start, "dur": length, "args": step_json(step) })
+    };
+    json!({ "traceEvents": (0..streams).map(label).chain(steps.iter().map(span)).collect::<Vec<_>>() })
 }

@@ -111,3 +111,18 @@ fn the_libraries_option_decides_who_multiplies() {
         assert_eq!(plan.matches("(stand-in 0)\", about").count(), calls, "{plan}");
     }
 }
+
+#[test]
+fn a_trace_has_every_step() {
+    let folder = Folder::with_model("input x f32[4,8]; a = Softmax x axis=0; y = Softmax a axis=1; output y");
+    let report = folder.json("bench m.onnx --target sim --runs 1 --profile --trace t.json");
+    let trace: serde_json::Value = serde_json::from_slice(&folder.read("t.json")).unwrap();
+    let spans: Vec<_> = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X").collect();
+    assert_eq!((spans.len(), report["profile"].as_array().unwrap().len()), (2, 2));
+    assert_eq!(spans[1]["ts"], spans[0]["dur"]);
+}
+
+#[test]
+fn completions_know_the_commands() {
+    assert!(Folder::with_model("").output("completions bash").contains("--upload-dir"));
+}

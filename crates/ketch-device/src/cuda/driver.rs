@@ -16,8 +16,11 @@ const ERROR_NO_DEVICE: c_int = 100;
 /// After any of these, the context refuses all work.
 const STICKY_ERRORS: [c_int; 11] = [214, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719];
 
+pub const DEVICE_ATTRIBUTE_CLOCK_RATE: c_int = 13;
 pub const DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
 pub const DEVICE_ATTRIBUTE_INTEGRATED: c_int = 18;
+pub const DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: c_int = 36;
+pub const DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: c_int = 37;
 pub const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
 pub const FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;

@@ -40,6 +40,7 @@ pub(crate) struct Cuda {
     /// Never released, as in CUDA's own runtime: making it again takes a third of a second.
     context: usize,
     facts: Facts,
+    device: c_int,
     /// The graph behind each executable one, which must live for as long as its nodes may be updated.
     graphs: Mutex<HashMap<Handle, usize>>,
     libraries: vendor::Handles,
@@ -89,7 +90,15 @@ impl Cuda {
             integrated: attribute(DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             toolchain: Toolchain::Nvrtc,
         };
-        Ok(Self { driver, ordinal, context, facts, graphs: Mutex::default(), libraries: vendor::Handles::default() })
+        Ok(Self {
+            driver,
+            ordinal,
+            context,
+            facts,
+            device,
+            graphs: Mutex::default(),
+            libraries: vendor::Handles::default(),
+        })
     }
 
     /// Makes this device's context current on the calling thread.
@@ -152,6 +161,21 @@ fn parameter(launch: &Launch<'_>) -> *const c_void {
 impl Backend for Cuda {
     fn facts(&self) -> &Facts {
         &self.facts
+    }
+
+    fn peaks(&self) -> Option<crate::Peaks> {
+        let (Arch::Nvidia { capability, .. }, driver) = (self.facts.arch, self.driver) else { return None };
+        // Not when the device is opened: asking for a clock takes milliseconds.
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: the call writes one integer.
+            unsafe { call!(driver, cuDeviceGetAttribute(&mut value, attribute, self.device)) }
+                .ok()
+                .map(|()| f64::from(value))
+        };
+        let cycles = 1e3 * attribute(DEVICE_ATTRIBUTE_CLOCK_RATE)? * self.facts.multiprocessors as f64;
+        let transfers = 2e3 * attribute(DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        crate::Peaks::nvidia(capability, cycles, transfers * attribute(DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0)
     }
 
     fn memory_use(&self) -> Result<MemoryUse> {

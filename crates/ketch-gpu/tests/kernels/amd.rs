@@ -92,7 +92,7 @@ fn gives_right_results(family: usize) {
         case.check(|case| run_plan(device, plan, &case.inputs));
     }
     let others = integer_layers().into_iter().map(|case| Case { graph: optimized(&case.graph), ..case });
-    let others = others.chain(recurrent_layers()).chain(plain_attentions()).chain([gated_layer()]);
+    let others = others.chain(recurrent_layers()).chain(plain_attentions()).chain([gated_layer(1), gated_layer(21)]);
     for (_, case) in others.enumerate().filter(|&(number, _)| is_due(number)) {
         case.check(|case| run(device, &case.graph, case, Precision::F32));
     }

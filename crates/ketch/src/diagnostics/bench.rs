@@ -1,13 +1,11 @@
-//! Timing runs and their steps.
+//! Timing runs.
 
 use std::time::{Duration, Instant};
 
 use ketch_onnx::Site;
 
-use super::survey::survey;
 use crate::backend::Backend;
-use crate::dump::Dump;
-use crate::error::{Lift, bad_input};
+use crate::error::Lift;
 use crate::memory::{Buffer, MemoryKind, View};
 use crate::program::Program;
 use crate::segments::Entry;
@@ -42,24 +40,6 @@ pub struct Benchmark {
     pub kernels: usize,
     /// The device memory that the weights and a run take.
     pub device_bytes: usize,
-}
-
-/// The time of one step of a GPU plan, when it is repeated alone.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct StepTime {
-    /// Its position in the plan.
-    pub position: usize,
-    /// A short description.
-    pub name: String,
-    /// The model's nodes that it computes.
-    pub nodes: Vec<String>,
-    /// Its time on the device.
-    pub time: Duration,
-    /// Its arithmetic operations, counting a multiply-add as two.
-    pub operations: f64,
-    /// The fewest bytes that it must move through device memory.
-    pub bytes: f64,
 }
 
 /// Warms up, and then times `runs` runs, or about a second's worth.
@@ -148,26 +128,5 @@ fn sorted_times(warm_up: Duration, runs: Option<usize>, run: &mut dyn FnMut() ->
         times.push(launch.elapsed());
     }
     times.sort_unstable();
-    Ok(times)
-}
-
-/// Times each step of a GPU plan, in the plan's order. Steps overlap in a real run, so these add up to more.
-///
-/// Where data decides a shape or a branch, the steps are those of each segment that these inputs reach, once.
-pub fn profile(session: &mut Session, inputs: &[(String, Tensor)]) -> Result<Vec<StepTime>> {
-    let (inputs, variants) = (session.engine.0.signature.arrange(inputs.iter().cloned())?, &session.runner.variants);
-    let mut times = Vec::new();
-    for (section, inputs) in survey(&variants.model, &variants.options, &inputs)? {
-        let Program::Gpu(program) = variants.backend.compile(section.graph, &Dump::default(), true)? else {
-            return Err(bad_input!("the target {} has no plan whose steps could be timed", variants.backend.target()));
-        };
-        let mut instance = program.instance().lift()?;
-        instance.upload(&inputs).lift()?;
-        for (step, time) in program.plan().steps.iter().zip(instance.profile().lift()?) {
-            let (name, nodes) = (step.name.clone(), step.origins.iter().map(ToString::to_string).collect());
-            let (operations, bytes) = (step.cost.operations, step.cost.bytes);
-            times.push(StepTime { position: times.len(), name, nodes, time, operations, bytes });
-        }
-    }
     Ok(times)
 }
