@@ -169,12 +169,17 @@ def output_of(command: Command, timeout_s: float | None = None, environment: Map
     return done.stdout
 
 
-def cargo_build(*arguments: str) -> dict[str, Path]:
-    """Runs `cargo ARGUMENTS`, and returns where it put the command line, `ketch`, and each example."""
+def cargo_executables(*arguments: str, tests: bool) -> dict[str, Path]:
+    """Runs `cargo ARGUMENTS`, and returns where it put the test programs, or else the others."""
     command = ["cargo", *arguments, "--locked", "--message-format=json-render-diagnostics"]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True)
     messages = (message for message in map(json.loads, done.stdout.splitlines()) if message.get("executable"))
-    built = {one["target"]["name"]: Path(one["executable"]) for one in messages if not one["profile"]["test"]}
+    return {one["target"]["name"]: Path(one["executable"]) for one in messages if one["profile"]["test"] == tests}
+
+
+def cargo_build(*arguments: str) -> dict[str, Path]:
+    """Runs `cargo ARGUMENTS`, and returns where it put the command line, `ketch`, and each example."""
+    built = cargo_executables(*arguments, tests=False)
     if "ketch" not in built:
         raise CheckError(f"`cargo {' '.join(arguments)}` built no ketch")
     return built

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -68,7 +69,7 @@ class Client:
 def serve(program, target, tmp_path):
     servers = []
 
-    def start(*options, endpoint="tcp://127.0.0.1:0"):
+    def start(*options, endpoint="tcp://127.0.0.1:0", target=target):
         command = [program, "frigate", "--target", target, "--endpoint", endpoint, "--upload-dir", "uploads", *options]
         servers.append(Server(command, tmp_path))
         return servers[-1]
@@ -185,6 +186,19 @@ def test_a_malformed_message_gets_a_reply_and_harms_nobody(serve):
             good.sees_the_scene("yolox")
     bad.sees_the_scene("yolox")
     assert "panicked" not in server.stop()
+
+
+def test_a_lost_device_ends_it_with_a_failure(serve, monkeypatch):
+    monkeypatch.setenv("KETCH_SIM_FAIL", "loss=40")
+    server = serve(target="sim")
+    client = Client(server, rcvtimeo=120_000)
+    assert client.upload("yolox", ALL["yolox"][1])["model_saved"]
+    client.socket.rcvtimeo = 1000
+    with suppress(zmq.Again):
+        for _ in range(50):
+            client.detect("yolox")
+    assert server.process.wait(60) == 1
+    assert "a simulated loss" in server.process.stderr.read()
 
 
 def test_it_replaces_no_file_and_no_live_server(serve, ketch, tmp_path):

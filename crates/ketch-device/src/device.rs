@@ -114,6 +114,10 @@ impl Device {
         Ok(Function { owned: self.own(Resource::Function, handle), entry: entry.to_owned(), shared_bytes })
     }
 
+    pub(crate) fn of(backend: Arc<dyn Backend>) -> Self {
+        Self(backend)
+    }
+
     pub(crate) fn backend(&self) -> &dyn Backend {
         &*self.0
     }

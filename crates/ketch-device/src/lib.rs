@@ -37,7 +37,7 @@ pub use memory::{Memory, MemoryKind};
 pub use peaks::Peaks;
 pub use registry::{Owner, Registration};
 pub use routine::{Epilogue, Library, OPERAND_ALIGNMENT, Operands, Operation, Routine, Sliding, Strided};
-pub use sim::Simulation;
+pub use sim::{Failure, Simulation, Simulator};
 pub use stream::{Event, Graph, Node, Stream, Waiting};
 pub use testing::hiprtc_test_archs;
 pub use toolchain::{Request, Toolchain};

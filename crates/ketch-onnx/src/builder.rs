@@ -4,14 +4,11 @@ use std::cell::{Cell, Ref, RefCell, RefMut};
 
 use ketch_ir::{Custom, DType, Dim, Graph, Op, Origin, Scope, Shape, Tensor, TensorType, Value};
 
-use crate::error::unsupported;
 use crate::fold::{Dependence, Folder};
+use crate::limits::{Limit, check_tensor};
 use crate::symbols::{History, Symbols};
 use crate::term::Term;
 use crate::{RANDOM_STATE, Result};
-
-/// Far above real use. Work for a node can grow with the square of its rank.
-const MAX_RANK: usize = 64;
 
 /// A graph that can be added to through a shared reference, so that formulas nest.
 pub(crate) struct Builder {
@@ -58,11 +55,10 @@ impl Builder {
     }
 
     pub(crate) fn build(&self, add: impl FnOnce(&mut Graph) -> ketch_ir::Result<Value>) -> Result<Term<'_>> {
-        let term = self.term(add(&mut self.graph.borrow_mut())?);
-        if term.rank() > MAX_RANK {
-            return Err(unsupported!("a tensor of more than {MAX_RANK} axes"));
-        }
-        Ok(term)
+        let graph = &mut *self.graph.borrow_mut();
+        let value = add(graph)?;
+        Limit::Nodes.check(graph.len(), "the number of primitives")?;
+        check_tensor(graph.dtype(value), &graph.shape(value).hints()).map(|()| self.term(value))
     }
 
     pub(crate) fn input(&self, name: &str, ty: TensorType) -> Result<Term<'_>> {
@@ -75,9 +71,7 @@ impl Builder {
     }
 
     pub(crate) fn custom(&self, custom: Custom, inputs: &[Term<'_>]) -> Result<Vec<Value>> {
-        if custom.outputs.iter().any(|ty| ty.shape.len() > MAX_RANK) {
-            return Err(unsupported!("a tensor of more than {MAX_RANK} axes"));
-        }
+        custom.outputs.iter().try_for_each(|ty| check_tensor(ty.dtype, &ty.shape.hints()))?;
         let inputs: Vec<_> = inputs.iter().map(|term| term.value).collect();
         Ok(self.graph.borrow_mut().custom(custom, &inputs)?)
     }

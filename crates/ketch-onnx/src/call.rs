@@ -60,7 +60,7 @@ impl<'a, Operand: Clone, Maker, Within> Call<'a, Operand, Maker, Within> {
         floats -> &'a [f32], "a list of floats", Attribute::Floats(values) => values;
         texts -> &'a [String], "a list of strings", Attribute::Texts(values) => values;
         tensor -> Tensor, "a tensor", Attribute::Tensor(tensor) => tensor.clone()?;
-        graph -> &'a Body, "a graph", Attribute::Graph(body) => body;
+        graph -> &'a Body, "a graph", Attribute::Graph(body) => &**body;
     }
 
     /// An attribute that must be there, such as `c.required("to", Call::int)`.

@@ -1,11 +1,9 @@
 //! A body, with what its nodes' meaning depends on.
 
 use crate::error::{ensure, invalid, unsupported};
+use crate::limits::Limit;
 use crate::model::{Attribute, Body, Function, Node, Opsets};
 use crate::{Model, Result};
-
-/// Branches and function calls within each other.
-const MAX_NESTING: usize = 64;
 
 pub(crate) type Attributes<'a> = Vec<(&'a str, &'a Attribute)>;
 
@@ -55,9 +53,7 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn subgraph(&self, body: &'a Body) -> Result<Self> {
-        if self.depth == MAX_NESTING {
-            return Err(unsupported!("nesting more than {MAX_NESTING} deep"));
-        }
+        Limit::Nesting.check(self.depth + 1, "the depth of subgraphs and functions")?;
         Ok(Self { body, depth: self.depth + 1, ..self.clone() })
     }
 

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use crate::error::{invalid, unsupported};
 use crate::file::{ExternalFiles, mistaken_for_model};
+use crate::limits::check_expansion;
 use crate::model::{About, Attribute, Body, Function, Node, Operator, Opsets};
 use crate::order::in_order;
 use crate::tensor::{element_type, read_tensor};
@@ -39,7 +40,8 @@ pub(crate) fn model(bytes: Bytes, files: &ExternalFiles) -> Result<Model> {
     }
     let functions = model.functions.into_iter().map(|proto| function(proto, files)).collect::<Result<_>>()?;
     let metadata = model.metadata_props.into_iter().map(|entry| (entry.key, text(&entry.value))).collect();
-    Ok(Model { body, inputs, opsets, functions, metadata, about })
+    let model = Model { body, inputs, opsets, functions, metadata, about };
+    check_expansion(&model).map(|()| model)
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -130,7 +132,7 @@ fn attributes(protos: Vec<proto::AttributeProto>, files: &ExternalFiles) -> Resu
         let attribute = match (proto.r#type, proto.t, proto.g) {
             _ if !proto.ref_attr_name.is_empty() => Attribute::Reference(proto.ref_attr_name),
             (_, Some(t), _) => Attribute::Tensor(tensor(&t, files)?),
-            (_, _, Some(g)) => Attribute::Graph(body(g, files)?),
+            (_, _, Some(g)) => Attribute::Graph(body(g, files)?.into()),
             (FLOAT, ..) => Attribute::Float(proto.f.unwrap_or_default()),
             (INT, ..) => Attribute::Int(proto.i.unwrap_or_default()),
             (STRING, ..) => Attribute::Text(text(&proto.s.unwrap_or_default())),

@@ -14,6 +14,7 @@ use crate::context::{Context, check_outputs};
 use crate::error::{ensure, invalid, unsupported};
 use crate::flow::{self, Flow, Item, Items};
 use crate::fold::integers;
+use crate::limits::check_tensor;
 use crate::model::Body;
 use crate::segment::Given;
 use crate::{Found, Held, Model, RANDOM_STATE, Result, Segment, Site, Surroundings};
@@ -158,6 +159,7 @@ impl<M: Machine> Activation<'_, M> {
     fn assemble(&self, parts: &[(&Kept<M>, Range<usize>)], axis: usize) -> Result<Kept<M>> {
         let (first, mut shape) = (parts[0].0, parts[0].0.shape.clone());
         shape[axis] = parts.iter().fold(0, |length, part| part.1.len().saturating_add(length));
+        check_tensor(first.dtype, &shape)?;
         let bytes = byte_count(first.dtype, &shape).ok_or_else(|| unsupported!("a tensor of {shape:?}"))?;
         if parts.len() == 1 && shape == first.shape {
             return Ok(first.clone());

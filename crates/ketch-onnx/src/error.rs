@@ -39,6 +39,8 @@ pub enum ErrorKind {
     NeedsInput,
     /// A user's rule refused a node.
     Custom,
+    /// A variable of the environment is wrong.
+    Setting,
 }
 
 /// The result of reading or importing a model.

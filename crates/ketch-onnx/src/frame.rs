@@ -14,6 +14,7 @@ use crate::context::{Attributes, Context, check_outputs};
 use crate::error::{Signal, cut, invalid, unsupported};
 use crate::flow::{self, Item};
 use crate::fold::Dependence;
+use crate::limits::Limit;
 use crate::model::{Body, Node};
 use crate::ops::{self, Counted, Rule};
 use crate::symbols::Part;
@@ -23,8 +24,6 @@ use crate::{CustomRules, Error, Found, Result, Surroundings, custom};
 
 /// The oldest version of the default domain whose meaning is known. Before it, nothing broadcast as NumPy does.
 const OLDEST_OPSET: i64 = 7;
-/// Primitives in one graph, which calls of functions can multiply.
-const MAX_NODES: usize = 1 << 24;
 
 /// What all the frames of one import share.
 pub(crate) struct Walk<'a> {
@@ -192,9 +191,7 @@ impl<'a> Frame<'a> {
     fn apply(&self, node: &'a Node) -> Result<Vec<Item<Value>>> {
         let Walk { rules, builder, nodes, .. } = self.walk;
         nodes.set(nodes.get() + 1);
-        if nodes.get().max(builder.len()) > MAX_NODES {
-            return Err(unsupported!("a model of more than {MAX_NODES} nodes"));
-        }
+        Limit::Nodes.check(nodes.get(), "the number of nodes")?;
         let inputs = node.inputs.iter().map(|name| self.operand(name)).collect::<Result<Vec<_>>>()?;
         builder.set_origin(node.origin.clone());
         let (operator, attributes) = (&node.operator, self.context.attributes(node));

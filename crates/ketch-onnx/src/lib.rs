@@ -20,6 +20,7 @@ mod formula;
 mod frame;
 mod held;
 mod import;
+mod limits;
 mod model;
 mod names;
 mod ops;

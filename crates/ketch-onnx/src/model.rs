@@ -125,7 +125,7 @@ pub enum Attribute {
     Floats(Vec<f32>),
     Texts(Vec<String>),
     Tensor(Result<Tensor>),
-    Graph(Body),
+    Graph(Box<Body>),
     /// The attribute of this name on the node that calls the enclosing function.
     Reference(String),
     /// A sparse tensor, a type, or a list of such things.
@@ -136,7 +136,7 @@ impl Node {
     pub(crate) fn subgraphs(&self) -> impl Iterator<Item = &Body> {
         self.attributes
             .iter()
-            .filter_map(|(_, value)| if let Attribute::Graph(body) = value { Some(body) } else { None })
+            .filter_map(|(_, value)| if let Attribute::Graph(body) = value { Some(&**body) } else { None })
     }
 }
 

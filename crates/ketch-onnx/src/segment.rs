@@ -1,5 +1,7 @@
 //! Segments: as many of a body's nodes as can be one graph, given what a run has reached.
 
+use std::collections::HashMap;
+
 use ketch_ir::{Graph, Op, Origin, Scope, Sizes, Tensor, TensorType, Value};
 
 use crate::builder::Builder;
@@ -186,6 +188,8 @@ struct Draft {
     is_whole: bool,
     gives: Vec<(String, Item<Given>)>,
     outputs: Vec<(String, Value)>,
+    /// Of each value among the outputs.
+    positions: HashMap<Value, usize>,
     node_outputs: Vec<NodeOutput>,
 }
 
@@ -254,11 +258,11 @@ impl<'a> Importer<'a> {
     fn give(&self, name: &str, value: Value, draft: &mut Draft) -> Result<Given> {
         let (Walk { builder, padding, .. }, is_whole) = (self.frame.walk, draft.is_whole);
         let mut output = |name: &str, value: Value| {
-            let known = draft.outputs.iter().position(|output| output.1 == value).filter(|_| !is_whole);
-            known.unwrap_or_else(|| {
+            let mut add = || {
                 draft.outputs.push((name.to_owned(), value));
                 draft.outputs.len() - 1
-            })
+            };
+            if is_whole { add() } else { *draft.positions.entry(value).or_insert_with(add) }
         };
         if let Some(padding) = &*padding.borrow()
             && let Some(&axis) = padding.axes.get(name)
@@ -288,7 +292,7 @@ fn is_identity(node: &Node) -> bool {
 
 impl Draft {
     fn finish(self, builder: Builder) -> Section {
-        let (Self { end, is_last, is_whole, gives, outputs, node_outputs }, (mut graph, folder)) =
+        let (Self { end, is_last, is_whole, gives, outputs, node_outputs, .. }, (mut graph, folder)) =
             (self, builder.finish());
         outputs.iter().for_each(|(name, value)| graph.add_output(name, *value));
         let inputs = graph.inputs().iter().map(|(name, value)| (name.clone(), graph[*value].ty.clone())).collect();

@@ -7,6 +7,7 @@ use prost::Message;
 use crate::Result;
 use crate::error::{ensure, invalid, unsupported};
 use crate::file::ExternalFiles;
+use crate::limits::check_tensor;
 use crate::proto::TensorProto;
 
 /// ONNX's element types, by their number in the file.
@@ -112,6 +113,7 @@ pub(crate) fn read_tensor(proto: &TensorProto, files: &ExternalFiles) -> Result<
     let dtype = element_type(proto.data_type.into())?;
     ensure!(proto.dims.iter().all(|&size| size >= 0), "the shape {:?} has a negative size", proto.dims);
     let shape: Vec<usize> = proto.dims.iter().map(|&size| size as usize).collect();
+    check_tensor(dtype, &shape)?;
     let tensor = |bytes: &[u8]| unpacked(dtype, &shape, bytes);
     // A wide field holds one small element, or one byte of packed ones, as its low bytes.
     let low_bytes = |fields: &[u8], width: usize| -> Vec<u8> {

@@ -86,7 +86,7 @@ impl Cause for ketch_onnx::Error {
             ketch_onnx::ErrorKind::Io => ErrorKind::Io,
             ketch_onnx::ErrorKind::Invalid => ErrorKind::InvalidModel,
             ketch_onnx::ErrorKind::Unsupported => ErrorKind::Unsupported,
-            ketch_onnx::ErrorKind::NeedsInput => ErrorKind::InvalidInput,
+            ketch_onnx::ErrorKind::NeedsInput | ketch_onnx::ErrorKind::Setting => ErrorKind::InvalidInput,
             ketch_onnx::ErrorKind::Custom => ErrorKind::CustomOperator,
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
-use ketch_device::{Arch, Device, Simulation, Toolchain};
+use ketch_device::{Arch, Device, Simulator, Toolchain};
 
 use crate::error::{Lift, bad_input};
 use crate::{Error, ErrorKind, Options, Result, Target};
@@ -25,14 +25,6 @@ pub(crate) fn real_device(target: Target, index: usize) -> Result<Device> {
     let device = if is_amd { Device::hip(index) } else { Device::cuda(index) }.lift()?;
     open.insert((is_amd, index), device.clone());
     Ok(device)
-}
-
-/// As with real GPUs, the same options give the same device, so that engines can share buffers.
-fn simulated_device(arch: Option<Arch>, index: usize) -> Device {
-    static OPEN: Mutex<BTreeMap<(String, usize), Device>> = Mutex::new(BTreeMap::new());
-    let simulation = arch.map_or_else(Simulation::default, Simulation::of);
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    open.entry((simulation.arch.to_string(), index)).or_insert_with(|| Device::sim(simulation)).clone()
 }
 
 fn named_arch(options: &Options) -> Result<Option<Arch>> {
@@ -58,7 +50,7 @@ pub(crate) fn open(options: &Options) -> Result<Device> {
     };
     let is_missing = |why: &Error| why.kind() == ErrorKind::Unavailable;
     match (options.target, wanted) {
-        (Target::Sim, _) => with_compiler(simulated_device(wanted, index), options),
+        (Target::Sim, _) => with_compiler(Simulator::shared(wanted, index).device(), options),
         (Target::Cuda | Target::Hip, _) => real(options.target),
         (_, Some(arch)) => real(target_of(toolchain_for(arch))),
         (_, None) => match real(Target::Cuda) {

@@ -4,6 +4,7 @@ mod client;
 mod endpoint;
 mod latency;
 mod models;
+mod rehearsal;
 mod zmtp;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -20,6 +21,7 @@ use signal_hook::iterator::Signals;
 pub use self::endpoint::Endpoint;
 use self::endpoint::Listener;
 pub use self::models::Models;
+pub use self::rehearsal::Rehearsal;
 use crate::report::printable;
 use crate::terminal;
 
@@ -53,7 +55,7 @@ pub fn check_target(options: &Options, target: Target) -> Result<()> {
 pub fn serve(endpoint: &Endpoint, models: Models) -> Result<()> {
     let (mut signals, (stop, stopped)) = (Signals::new([SIGTERM, SIGINT])?, mpsc::channel());
     let (listener, socket_file) = endpoint.listen()?;
-    let server = Arc::new(Server { models, stop: stop.clone(), busy: RwLock::new(()), clients: 0.into() });
+    let server = Arc::new(Server::new(models, stop.clone()));
     thread::spawn(move || signals.forever().try_for_each(|_| stop.send(Ok(()))));
     let (accepting, closing) = (server.clone(), server.clone());
     thread::spawn(move || accepting.accept(&listener));
@@ -75,6 +77,10 @@ pub fn serve(endpoint: &Endpoint, models: Models) -> Result<()> {
 }
 
 impl Server {
+    fn new(models: Models, stop: mpsc::Sender<Result<()>>) -> Self {
+        Self { models, stop, busy: RwLock::new(()), clients: 0.into() }
+    }
+
     fn accept(self: Arc<Self>, listener: &Listener) {
         loop {
             let outcome = listener.accept().and_then(|socket| {

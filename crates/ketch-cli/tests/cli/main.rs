@@ -4,8 +4,10 @@ mod cache;
 mod cases;
 mod engines;
 mod formats;
+mod limits;
 mod memory;
 mod mistakes;
+mod names;
 mod reports;
 
 use std::fs;

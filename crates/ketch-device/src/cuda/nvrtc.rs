@@ -45,6 +45,17 @@ struct Nvrtc {
     _libraries: Vec<Library>,
 }
 
+/// `old_driver` is the driver's version of CUDA, if that rules the latest NVRTC out.
+fn not_found(old_driver: Option<c_int>, broken: &str) -> Error {
+    let (major, package) = VERSIONS[usize::from(old_driver.is_some())];
+    let why = old_driver.map(|driver| format!(" (the driver is for CUDA {driver}, and cannot use a later NVRTC)"));
+    Error::Unavailable(format!(
+        "NVRTC, NVIDIA's kernel compiler, was not found{broken}{}: run `pip install {package}`, \
+         or set CUDA_HOME to a CUDA {major} toolkit",
+        why.unwrap_or_default()
+    ))
+}
+
 impl Nvrtc {
     fn get() -> Result<&'static Self> {
         static NVRTC: OnceLock<Result<Nvrtc>> = OnceLock::new();
@@ -53,8 +64,8 @@ impl Nvrtc {
 
     fn find() -> Result<Self> {
         // A driver refuses code from a later major version.
-        let is_too_new = Driver::started_version().is_some_and(|driver| driver < VERSIONS[0].0);
-        let versions = &VERSIONS[usize::from(is_too_new)..];
+        let old_driver = Driver::started_version().filter(|&driver| driver < VERSIONS[0].0);
+        let versions = &VERSIONS[usize::from(old_driver.is_some())..];
         let mut broken = String::new();
         for folder in search::folders("cuda_nvrtc") {
             let by_loader = folder.as_os_str().is_empty();
@@ -67,11 +78,7 @@ impl Nvrtc {
                 }
             }
         }
-        let (major, package) = versions[0];
-        Err(Error::Unavailable(format!(
-            "NVRTC, NVIDIA's kernel compiler, was not found{broken}: run `pip install {package}`, \
-             or set CUDA_HOME to a CUDA {major} toolkit"
-        )))
+        Err(not_found(old_driver, &broken))
     }
 
     fn open(folder: &Path, path: &Path) -> std::result::Result<Self, String> {
@@ -142,5 +149,17 @@ impl Compiler for NvrtcCompiler {
             )),
             _ => Error::Compile { entry, log: format!("{log}(NVRTC error {status})") },
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::not_found;
+
+    #[test]
+    fn a_driver_older_than_nvrtc_is_named_with_the_package_that_suits_it() {
+        let message = not_found(Some(12), "").to_string();
+        assert!(message.contains("the driver is for CUDA 12") && message.contains("nvrtc-cu12"), "{message}");
+        assert!(!not_found(None, "").to_string().contains("the driver"));
     }
 }

@@ -3,6 +3,7 @@
 mod calls;
 mod cluster;
 mod compiler;
+mod failure;
 mod grid;
 mod heap;
 mod library;
@@ -11,12 +12,14 @@ mod thread;
 mod warp;
 mod wave;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use calls::Module;
 pub(crate) use compiler::HostCompiler;
+pub use failure::Failure;
+use failure::Failures;
 use fastrand::Rng;
 use grid::Grid;
 use heap::Heap;
@@ -73,6 +76,43 @@ struct State {
     modules: HashMap<Handle, Arc<Module>>,
     graphs: HashMap<Handle, Recording>,
     last_handle: Handle,
+    failures: Failures,
+    /// How many resources have been made and not destroyed.
+    live: usize,
+}
+
+/// A simulated GPU, with the controls that a real one lacks.
+#[derive(Clone)]
+pub struct Simulator(Arc<Sim>);
+
+impl Simulator {
+    /// As with real GPUs, the same architecture and number give the same device throughout the process.
+    pub fn shared(arch: Option<Arch>, index: usize) -> Self {
+        static OPEN: Mutex<BTreeMap<(String, usize), Simulator>> = Mutex::new(BTreeMap::new());
+        let simulation = arch.map_or_else(Simulation::default, Simulation::of);
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        open.entry((simulation.arch.to_string(), index)).or_insert_with(|| Self(Arc::new(Sim::new(simulation)))).clone()
+    }
+
+    /// The device itself.
+    pub fn device(&self) -> Device {
+        Device::of(self.0.clone())
+    }
+
+    /// Lets this many operations of a kind succeed, and fails the next.
+    pub fn fail(&self, kind: Failure, after: usize) {
+        self.0.state().failures.replace(Some((kind, after)));
+    }
+
+    /// Withdraws the failure, and says whether it was still to come.
+    pub fn relent(&self) -> bool {
+        self.0.state().failures.replace(None)
+    }
+
+    /// How many allocations, streams, events, kernels and graphs exist.
+    pub fn resources(&self) -> usize {
+        self.0.state().live
+    }
 }
 
 impl Sim {
@@ -89,6 +129,8 @@ impl Sim {
             modules: HashMap::new(),
             graphs: HashMap::new(),
             last_handle: 0,
+            failures: Failures::from_environment(),
+            live: 0,
         };
         let (name, integrated) = (format!("simulated {arch}"), arch.is_integrated());
         let facts = Facts { name, arch, multiprocessors, integrated, toolchain: Toolchain::Host };
@@ -106,8 +148,13 @@ fn unknown(what: &str) -> Error {
 
 impl State {
     fn new_handle(&mut self) -> Handle {
+        self.live += 1;
         self.last_handle += 1;
         self.last_handle
+    }
+
+    fn allocate_handle(&mut self) -> Result<Handle> {
+        self.failures.pass(Failure::Allocation).map(|()| self.new_handle())
     }
 
     fn launch(&self, launch: &Launch<'_>) -> Result<Operation> {
@@ -126,7 +173,9 @@ impl Backend for Sim {
     }
 
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Option<Handle>> {
-        Ok(self.state().heap.allocate(kind, bytes))
+        let State { heap, failures, live, .. } = &mut *self.state();
+        let address = if failures.strikes(Failure::Allocation)? { None } else { heap.allocate(kind, bytes) };
+        Ok(address.inspect(|_| *live += 1))
     }
 
     fn locate(&self, address: usize, bytes: usize) -> Result<Option<MemoryKind>> {
@@ -138,18 +187,23 @@ impl Backend for Sim {
     }
 
     unsafe fn register(&self, address: usize, bytes: usize) -> Result<()> {
-        self.state().heap.register(address, bytes)
+        let State { heap, failures, live, .. } = &mut *self.state();
+        failures.pass(Failure::Allocation)?;
+        heap.register(address, bytes).map(|()| *live += 1)
     }
 
     fn create_stream(&self) -> Result<Handle> {
-        Ok(self.state().new_handle())
+        self.state().allocate_handle()
     }
 
     fn create_event(&self, _timed: bool, _waiting: Waiting) -> Result<Handle> {
-        Ok(self.state().new_handle())
+        self.state().allocate_handle()
     }
 
     unsafe fn load(&self, code: &[u8], entry: &str, _shared_bytes: usize) -> Result<Handle> {
+        if self.state().failures.strikes(Failure::Compile)? {
+            return Err(Error::Compile { entry: entry.to_owned(), log: "a simulated failure".to_owned() });
+        }
         // SAFETY: the caller vouches for the code.
         let module = unsafe { Module::load(code, entry) }?;
         let mut state = self.state();
@@ -159,7 +213,8 @@ impl Backend for Sim {
     }
 
     unsafe fn destroy(&self, resource: Resource, handle: Handle) -> Result<()> {
-        let State { random, heap, queues, modules, graphs, .. } = &mut *self.state();
+        let State { random, heap, queues, modules, graphs, live, .. } = &mut *self.state();
+        *live -= usize::from(!matches!(resource, Resource::BorrowedStream));
         // As on a GPU, work that is enqueued still runs.
         if matches!(resource, Resource::Memory(_) | Resource::Stream) {
             queues.finish_all(heap, random);
@@ -176,6 +231,11 @@ impl Backend for Sim {
 
     unsafe fn enqueue(&self, stream: Handle, command: Command<'_>) -> Result<()> {
         let state = &mut *self.state();
+        match command {
+            Command::Copy { .. } | Command::Fill { .. } => state.failures.pass(Failure::Copy),
+            Command::Launch(_) | Command::Call(_) | Command::Replay(_) => state.failures.pass(Failure::Launch),
+            Command::Record(_) | Command::Wait(_) => state.failures.check_alive(),
+        }?;
         let operation = match command {
             Command::Copy { to, from, bytes } => Operation::Copy { to, from, bytes },
             Command::Fill { to, byte, bytes } => Operation::Fill { to, byte, bytes },
@@ -197,18 +257,19 @@ impl Backend for Sim {
     fn synchronize(&self, stream: Handle, _waiting: Waiting) -> Result<()> {
         let state = &mut *self.state();
         state.captures.refuse_wait(stream)?;
-        state.queues.finish_stream(stream, &state.heap, &mut state.random)
+        let finished = state.queues.finish_stream(stream, &state.heap, &mut state.random);
+        state.failures.check_alive().and(finished)
     }
 
     fn synchronize_event(&self, event: Handle) -> Result<()> {
-        let State { random, heap, queues, .. } = &mut *self.state();
-        queues.finish_event(event, heap, random).map(drop)
+        let State { random, heap, queues, failures, .. } = &mut *self.state();
+        failures.check_alive().and(queues.finish_event(event, heap, random).map(drop))
     }
 
     fn synchronize_all(&self) -> Result<()> {
-        let State { random, heap, queues, .. } = &mut *self.state();
+        let State { random, heap, queues, failures, .. } = &mut *self.state();
         queues.finish_all(heap, random);
-        queues.report()
+        failures.check_alive().and(queues.report())
     }
 
     fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
@@ -227,7 +288,7 @@ impl Backend for Sim {
     fn end_capture(&self, stream: Handle) -> Result<Handle> {
         let mut state = self.state();
         let recording = Arc::new(state.captures.end(stream)?);
-        let handle = state.new_handle();
+        let handle = state.allocate_handle()?;
         state.graphs.insert(handle, recording);
         Ok(handle)
     }
@@ -242,6 +303,7 @@ impl Backend for Sim {
 
     fn update(&self, graph: Handle, node: Handle, launch: &Launch<'_>) -> Result<()> {
         let mut state = self.state();
+        state.failures.pass(Failure::Launch)?;
         let operation = state.launch(launch)?;
         let recording = state.graphs.get_mut(&graph).ok_or_else(|| unknown("graph"))?;
         Arc::make_mut(recording).get_mut(node).ok_or_else(|| unknown("launch"))?.1 = operation;

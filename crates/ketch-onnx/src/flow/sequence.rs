@@ -4,10 +4,8 @@ use super::{Flow, FlowCall, Item, Items, scalar};
 use crate::Result;
 use crate::call::Call;
 use crate::error::ensure;
+use crate::limits::Limit;
 use crate::term::axis_of;
-
-/// Far above real use. An axis of a tensor with no elements could be cut into any number of parts.
-const MAX_PARTS: usize = 1 << 24;
 
 /// The position in an input, which counts from the end if it is negative and is at most `last`. That is the default.
 fn position<F: Flow>(c: &FlowCall<'_, F>, input: usize, length: usize, last: i64) -> Result<usize> {
@@ -63,7 +61,9 @@ pub(super) fn split<F: Flow>(c: &FlowCall<'_, F>) -> Result<Items<F>> {
         }
         size => {
             let size = size.map_or(Ok(1), |size| flow.integer(&size))?;
-            ensure!(size > 0 && length / size as usize <= MAX_PARTS, "cannot split {length} into parts of {size}");
+            ensure!(size > 0, "cannot split {length} into parts of {size}");
+            // An axis of a tensor with no elements could be cut into any number of parts.
+            Limit::Nodes.check(length / size as usize, "the number of parts")?;
             (0..length).step_by(size as usize).map(|start| (size as usize).min(length - start)).collect()
         }
     };

@@ -12,13 +12,12 @@ use std::sync::Arc;
 use ketch_cpu::reference;
 use ketch_ir::{Binary, DType, Dim, Graph, Node, Op, Shape, Tensor, TensorType, Value};
 
-use crate::error::{Signal, cut, ensure, invalid, unsupported};
+use crate::error::{Signal, cut, ensure, invalid};
 use crate::formula::{Expected, Formula, Probe, ancestors};
+use crate::limits::Limit;
 use crate::symbols::{Part, Symbols};
 use crate::{Error, ErrorKind, RANDOM_STATE, Result};
 
-/// The most elements in a value on the way to a shape.
-const MAX_ELEMENTS: i64 = 1 << 22;
 /// The most values in a probe, and elements in each, unless a cut would not help.
 const SMALL: usize = 64;
 
@@ -205,8 +204,8 @@ fn check_foldable(graph: &Graph, value: Value) -> Result<()> {
         }
         Op::Custom(ref custom) => Err(cut!("a shape or branch that depends on what {custom:?} gives")),
         Op::Constant(_) => Ok(()),
-        _ if graph.shape(value).count().less_than(MAX_ELEMENTS) => Ok(()),
-        _ => Err(unsupported!("a shape or branch that is computed from a tensor of {}", graph[value].ty)),
+        _ if !Dim::from(Limit::Folding.get()?).less_than(graph.shape(value).count()) => Ok(()),
+        _ => Limit::Folding.refuse(format_args!("a shape or branch that is computed from {}", graph[value].ty)),
     }
 }
 

@@ -7,19 +7,7 @@ use ketch::custom::{self, Attribute, Kernel, Node, Operator, TensorType};
 use ketch::diagnostics::relative_l2;
 use ketch::{DType, Error, ErrorKind, Options, Precision, Session, Target, Tensor};
 
-use crate::{model, on, tensor};
-
-/// Makes each function of a target a test on the simulator, and one on a GPU that is skipped unless asked for.
-macro_rules! on_each_gpu {
-    ($($test:ident),+ $(,)?) => {
-        mod sim {
-            $(#[test] fn $test() { super::$test(ketch::Target::Sim) })+
-        }
-        mod cuda {
-            $(#[test] #[ignore = "needs a GPU"] fn $test() { super::$test(ketch::Target::Cuda) })+
-        }
-    };
-}
+use crate::{model, on, on_each_gpu, tensor};
 
 on_each_gpu!(
     host_functions_take_and_give_several_tensors,
@@ -33,11 +21,11 @@ on_each_gpu!(
 
 #[test]
 fn host_functions_run_on_the_cpu() {
-    for target in [Target::Ref, Target::Cpu] {
-        host_functions_take_and_give_several_tensors(target);
-        host_functions_are_neither_folded_nor_merged(target);
-        failures_name_the_node(target);
-        a_host_function_may_run_another_model(target);
+    for options in [Target::Ref, Target::Cpu].map(on) {
+        host_functions_take_and_give_several_tensors(options.clone());
+        host_functions_are_neither_folded_nor_merged(options.clone());
+        failures_name_the_node(options.clone());
+        a_host_function_may_run_another_model(options);
     }
 }
 
@@ -64,11 +52,11 @@ fn assert_error(error: &Error, kind: ErrorKind, parts: &[&str]) {
     assert!(error.kind() == kind && parts.iter().all(|part| error.to_string().contains(part)), "{error:?}");
 }
 
-fn host_functions_take_and_give_several_tensors(target: Target) {
+fn host_functions_take_and_give_several_tensors(options: Options) {
     let text = "input x f32[n]; input flags bool[3]; const k i64[2] 7 8; const none f16[0] 0
         twice = Add x x; a b c d _ unread = test.Reverse twice flags k none _ x
         again = test.Reverse a; y = Sub a x; both = Concat a again axis=0; output y b c d both b";
-    let mut session = session(text, &on(target).operator(reverse()));
+    let mut session = session(text, &options.operator(reverse()));
     for (x, y, both) in [("f32[3] 1 2 4", "f32[3] 7 2 -2", "f32[6] 8 4 2 2 4 8"), ("f32[0] 0", "f32[0] 0", "f32[0] 0")]
     {
         let outputs = session.run([("x", tensor(x)), ("flags", tensor("bool[3] 1 0 0"))]).unwrap();
@@ -77,21 +65,21 @@ fn host_functions_take_and_give_several_tensors(target: Target) {
     }
 }
 
-fn host_functions_are_neither_folded_nor_merged(target: Target) {
+fn host_functions_are_neither_folded_nor_merged(options: Options) {
     let calls = Arc::new(AtomicI32::new(0));
     let counter = calls.clone();
     let count = Operator::new("test", "Count", |_| Ok(vec![TensorType { dtype: DType::I32, shape: Vec::new() }]))
         .on_host(move |_, _| Ok(vec![Tensor::new(&[], &[counter.fetch_add(1, Ordering::Relaxed)])?]));
     let text = "input x i32[]; const k i32[] 1; a = test.Count k; b = test.Count k; c = test.Count
         dead = test.Count x; y = Sum a b c x; output y";
-    let mut session = session(text, &on(target).tune(true).operator(count));
+    let mut session = session(text, &options.tune(true).operator(count));
     assert_eq!(calls.load(Ordering::Relaxed), 0);
     for sum in ["i32[] 103", "i32[] 112"] {
         assert_eq!(session.run([("x", tensor("i32[] 100"))]).unwrap()[0], tensor(sum));
     }
 }
 
-fn failures_name_the_node(target: Target) {
+fn failures_name_the_node(options: Options) {
     let moody = like_inputs("Moody").on_host(|_, inputs| match inputs[0].elements::<i32>()?[0] {
         1 => Err("one is too few".into()),
         2 => panic!("two is {}", "worse"),
@@ -101,7 +89,7 @@ fn failures_name_the_node(target: Target) {
         _ => Ok(inputs.to_vec()),
     });
     let text = "input x i32[1]; a = Neg x; judged = test.Moody a; y = Add judged x; output y";
-    let mut session = session(text, &on(target).operator(moody));
+    let mut session = session(text, &options.operator(moody));
     let promise = "but its shape function promised (i32[1])";
     let causes = ["one is too few", "it panicked: two is worse", "gave (f32[1])", "gave (i32[2])", promise];
     for (x, cause) in (1..).zip(causes) {
@@ -111,16 +99,16 @@ fn failures_name_the_node(target: Target) {
     }
 }
 
-fn a_host_function_may_run_another_model(target: Target) {
-    let inner = model("input x f32[2]; y = Mul x x; output y").compile(&on(target)).unwrap();
+fn a_host_function_may_run_another_model(options: Options) {
+    let inner = model("input x f32[2]; y = Mul x x; output y").compile(&options).unwrap();
     let nested = like_inputs("Nested")
         .on_host(move |_, inputs| Ok(inner.session()?.run([("x", inputs[0].clone())])?.into_tensors()));
-    let mut session = session("input x f32[2]; a = test.Nested x; y = Neg a; output y", &on(target).operator(nested));
+    let mut session = session("input x f32[2]; a = test.Nested x; y = Neg a; output y", &options.operator(nested));
     assert_eq!(session.run([("x", tensor("f32[2] 2 3"))]).unwrap()[0], tensor("f32[2] -4 -9"));
 }
 
 /// The GPU keeps such values in 16 bits with the channels last.
-fn operators_see_plain_tensors_between_convolutions(target: Target) {
+fn operators_see_plain_tensors_between_convolutions(options: Options) {
     const SOURCE: &str = "struct Arguments { const float* x; float* y; i64 count; };
         KERNEL(64, 1) void flip(const Arguments args) {
             const i64 at = block_x() * 64 + thread_index();
@@ -141,7 +129,7 @@ fn operators_see_plain_tensors_between_convolutions(target: Target) {
     let expected = run(on(Target::Ref).operator(with_kernel.clone()));
     for operator in [reverse(), with_kernel] {
         for (precision, limit) in [(Precision::F32, 1e-6), (Precision::F16, 5e-3)] {
-            let error = relative_l2(&run(on(target).precision(precision).operator(operator.clone())), &expected);
+            let error = relative_l2(&run(options.clone().precision(precision).operator(operator.clone())), &expected);
             assert!(error <= limit, "{precision} is off by {error}");
         }
     }
@@ -168,10 +156,10 @@ fn tally(entry: &'static str, threads: usize) -> Operator {
     Operator::new("test", "Tally", |_| Ok(vec![TensorType { dtype: DType::U32, shape: vec![3] }; 2])).on_device(kernel)
 }
 
-fn kernels_accumulate_into_filled_outputs(target: Target) {
+fn kernels_accumulate_into_filled_outputs(options: Options) {
     let text = "input at i64[n]; input w u32[n]; counts sums = test.Tally at w start=0
         _ more = test.Tally at w start=5; y = Add sums more; output counts y";
-    let mut session = session(text, &on(target).operator(tally("tally", 1)));
+    let mut session = session(text, &options.operator(tally("tally", 1)));
     let some = (["i64[4] 2 0 2 2", "u32[4] 1 20 300 4000"], ["u32[3] 1 0 3", "u32[3] 45 5 8607"]);
     for ([at, weights], expected) in [some, some, (["i64[0] 0", "u32[0] 0"], ["u32[3] 0", "u32[3] 5"])] {
         let outputs = session.run([("at", tensor(at)), ("w", tensor(weights))]).unwrap();
@@ -181,8 +169,8 @@ fn kernels_accumulate_into_filled_outputs(target: Target) {
 
 const TALLY: &str = "input at i64[2]; input w u32[2]; counts sums = test.Tally at w start=0; output counts sums";
 
-fn wrong_kernels_are_refused(target: Target) {
-    let error = |operator| model(TALLY).compile(&on(target).operator(operator)).unwrap_err();
+fn wrong_kernels_are_refused(options: Options) {
+    let error = |operator| model(TALLY).compile(&options.clone().operator(operator)).unwrap_err();
     let node = "Tally \"counts\"";
     assert_error(&error(tally("tally", 2000)), ErrorKind::Unsupported, &[node, "2000 threads"]);
     assert_error(&error(tally("a b", 1)), ErrorKind::CustomOperator, &[node, "cannot be a kernel's name"]);

@@ -3,7 +3,9 @@
 mod buffers;
 mod custom;
 mod damage;
+mod failures;
 mod flow;
+mod large;
 mod memory;
 mod mistakes;
 mod quantized;

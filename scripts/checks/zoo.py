@@ -1,0 +1,103 @@
+"""On a GPU: checks the zoo's answers, times Ketch and PyTorch on it, and prints the table."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from checks.harness import ROOT, Ketch, Tally
+
+STAGES = ("fp32", "fp16", "bench", "tune", "pytorch")
+TOLERANCES = {"fp32": ["--relative-l2", "2e-5"], "fp16": ["--fp16", "--relative-l2", "0.005"]}
+# A heading, then the stage and the field that fill the column, and its format.
+COLUMNS = (
+    ("Error, float32", "fp32", "relative_l2", ".1e"),
+    ("Error, float16", "fp16", "relative_l2", ".1e"),
+    ("Ketch, ms", "bench", "median_ms", ".3f"),
+    ("Ketch tuned, ms", "tune", "median_ms", ".3f"),
+    ("PyTorch, ms", "pytorch", "median_ms", ".3f"),
+    ("From host to host, ms", "bench", "host_to_host_ms", ".3f"),
+    ("Pinned, ms", "bench", "pinned_ms", ".3f"),
+    ("Kernels", "bench", "kernels", "d"),
+    ("PyTorch's kernels", "pytorch", "kernels", "d"),
+    ("Compile, s", "bench", "compile_s", ".1f"),
+    ("Compile tuned, s", "tune", "compile_s", ".1f"),
+)
+# What each stage measured of each case that passed it.
+Results = dict[str, dict[str, dict[str, Any]]]
+
+
+def benchmark_script(tally: Tally, name: str, *arguments: str | Path) -> list[str]:
+    """The lines that the script printed, even if it failed for some cases."""
+    done = subprocess.run([sys.executable, ROOT / "benchmarks" / name, *arguments], stdout=subprocess.PIPE, text=True)
+    if done.returncode != 0:
+        tally.fail(f"benchmarks/{name}: exit status {done.returncode}")
+    return done.stdout.splitlines()
+
+
+def export(tally: Tally, folder: Path, *names: str) -> list[Path]:
+    """Writes the cases that the folder lacks: those named, or else all."""
+    cases = (folder / name for name in benchmark_script(tally, "zoo.py", folder, *names))
+    return [case for case in cases if case.is_dir()]
+
+
+def check_answers(tally: Tally, ketch: Ketch, cases: list[Path], stage: str, results: Results) -> None:
+    # A process for each case, because a fault on the GPU spoils a process's later work.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        errors = {case.name: pool.submit(ketch.test, case, "--target", "cuda", *TOLERANCES[stage]) for case in cases}
+        for name, error in errors.items():
+            with tally.attempt(f"{stage} {name}"):
+                tally.succeed(f"{stage} {name}: relative L2 {error.result():.1e}")
+                results[stage][name] = {"relative_l2": error.result()}
+
+
+def time_ketch(tally: Tally, ketch: Ketch, cases: list[Path], stage: str, results: Results) -> None:
+    options = ["--target", "cuda", "--fp16", *(["--tune"] if stage == "tune" else [])]
+    for case in cases:
+        with tally.attempt(f"{stage} {case.name}"), tempfile.TemporaryDirectory() as empty:
+            cache = {"KETCH_CACHE": empty}
+            model, inputs = case / "model.onnx", case / "test_data_set_0"
+            result = ketch.json("bench", model, "--input-dir", inputs, *options, environment=cache)
+            if stage == "tune":
+                # Tuning picks other kernels than those already checked; the cache holds its choices.
+                ketch.test(case, "--target", "cuda", "--tune", *TOLERANCES["fp16"], environment=cache)
+            results[stage][case.name] = result
+            tally.succeed(f"{stage} {case.name}: {result['median_ms']:.3f} ms, compiled in {result['compile_s']:.1f} s")
+
+
+def time_pytorch(tally: Tally, cases: list[Path], results: Results) -> None:
+    lines = benchmark_script(tally, "peers.py", *(case.name for case in cases))
+    for result in (json.loads(line) for line in lines if line.startswith("{")):
+        results["pytorch"][result["case"]] = result
+        tally.succeed(f"pytorch {result['case']}: {result['median_ms']:.3f} ms")
+
+
+def table(cases: list[Path], stages: list[str], results: Results) -> str:
+    columns = [column for column in COLUMNS if column[1] in stages]
+    rows = [["Case", *(heading for heading, *_ in columns)], ["---", *["--:"] * len(columns)]]
+    for name in (case.name for case in cases):
+        cells = (
+            format(results[stage][name][key], style) if name in results[stage] else "failed"
+            for _, stage, key, style in columns
+        )
+        rows.append([name, *cells])
+    devices = {result["device"] for stage in results.values() for result in stage.values() if "device" in result}
+    title = f"\nOn {', '.join(sorted(devices))}\n" if devices else ""
+    return "\n".join([title, *(f"| {' | '.join(row)} |" for row in rows)])
+
+
+def check(tally: Tally, ketch: Ketch, cases: list[Path], stages: list[str]) -> None:
+    results: Results = defaultdict(dict)
+    for stage in stages:
+        if stage in TOLERANCES:
+            check_answers(tally, ketch, cases, stage, results)
+        elif stage == "pytorch":
+            time_pytorch(tally, cases, results)
+        else:
+            time_ketch(tally, ketch, cases, stage, results)
+    print(table(cases, stages, results))

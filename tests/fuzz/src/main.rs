@@ -1,0 +1,23 @@
+//! libFuzzer's entry. `scripts/fuzz` builds it, and names the format in `KETCH_FUZZ`.
+
+#![no_main]
+
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use ketch_fuzz::{FORMATS, Format};
+
+static FORMAT: LazyLock<&Format> = LazyLock::new(|| {
+    let name = env::var("KETCH_FUZZ").expect("KETCH_FUZZ names a format");
+    FORMATS.iter().find(|format| format.name == name).expect("a format of that name")
+});
+
+/// The first argument is the corpus, unless it is a finding to repeat.
+fn sow() {
+    let Some(corpus) = env::args().nth(1).filter(|path| fs::read_dir(path).is_ok()) else { return };
+    for (number, seed) in (FORMAT.seeds)().iter().enumerate() {
+        fs::write(format!("{corpus}/seed-{number}"), seed).expect("the corpus can be written");
+    }
+}
+
+libfuzzer_sys::fuzz_target!(init: sow(), |bytes: &[u8]| _ = (FORMAT.try_out)(bytes));
