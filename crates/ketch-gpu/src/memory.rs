@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use ketch_ir::{DType, Dim, Graph, Op, Shape, Tensor, TensorType, Value};
 use rayon::prelude::*;
 
+use crate::LowerError;
 use crate::emit::views::result_coordinates;
 use crate::emit::{Index, Location};
 use crate::fuse::layout::{Axes, axis_order, inner_axes};
@@ -233,8 +234,12 @@ impl<'g> Memory<'g> {
     }
 
     /// Packs the constants, and gives the plan with no steps yet and each buffer's element type.
-    pub fn finish(mut self) -> ketch_ir::Result<(Plan, Vec<DType>)> {
-        let packed: Vec<_> = self.weights.par_iter().map(|(_, weights)| weights.packed()).collect::<Result<_, _>>()?;
+    pub fn finish(mut self) -> Result<(Plan, Vec<DType>), LowerError> {
+        let pack = |(_, weights): &(_, Weights)| match weights.overflows() {
+            true => Err(LowerError::Overflow(weights.tensor.ty())),
+            false => Ok(weights.packed()?),
+        };
+        let packed: Vec<_> = self.weights.par_iter().map(pack).collect::<Result<_, _>>()?;
         for ((buffer, _), tensor) in self.weights.iter().zip(packed) {
             self.plan.buffers[buffer.0].kind = BufferKind::Constant(tensor);
         }

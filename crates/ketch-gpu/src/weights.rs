@@ -67,6 +67,13 @@ impl Weights {
         }
     }
 
+    /// Whether packing would make a finite weight infinite.
+    pub fn overflows(&self) -> bool {
+        // With no early exit, the loop is vectorised.
+        let any = |wide: &[f32]| wide.iter().fold(false, |found, x| found | (x.abs() >= 65520.0 && x.is_finite()));
+        self.dtype() == DType::F16 && self.tensor.elements().is_ok_and(any)
+    }
+
     /// The packed form.
     pub fn packed(&self) -> Result<Tensor> {
         match &self.packing {
@@ -92,12 +99,8 @@ fn narrowed(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     let (wide, mut narrow) = (tensor.elements::<f32>()?, Tensor::zeros(dtype, tensor.shape())?);
     if dtype == DType::Bf16 {
         narrow.elements_mut::<bf16>()?.convert_from_f32_slice(wide);
-        return Ok(narrow);
-    }
-    narrow.elements_mut::<f16>()?.convert_from_f32_slice(wide);
-    if wide.iter().fold(false, |found, weight| found | (weight.abs() >= 65520.0 && weight.is_finite())) {
-        let message = format!("weights of {} exceed the range of float16: use bfloat16 or float32", tensor.ty());
-        return Err(ketch_ir::Error::Invalid(message));
+    } else {
+        narrow.elements_mut::<f16>()?.convert_from_f32_slice(wide);
     }
     Ok(narrow)
 }

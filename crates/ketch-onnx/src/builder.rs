@@ -42,10 +42,6 @@ impl Builder {
         self.graph.borrow()
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.graph.borrow().len()
-    }
-
     pub(crate) fn set_origin(&self, origin: Origin) {
         self.graph.borrow_mut().set_origin(origin);
     }

@@ -13,6 +13,8 @@ use crate::rewriter::Rewriter;
 
 /// The most elementwise steps after a product that are looked at.
 const MOST_STEPS: usize = 32;
+/// What reads a slice is compiled for its offset. With few in each product, offsets repeat and so do kernels.
+const MOST_SIBLINGS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Operand {
@@ -51,15 +53,18 @@ pub fn merge(graph: &Graph) -> Result<Graph> {
     for (likeness, sibling) in graph.values().filter_map(|value| describe(graph, &users, value)) {
         families.entry(likeness).or_default().push(sibling);
     }
-    let mut by_eldest: HashMap<_, _> =
-        families.into_iter().filter(|family| family.1.len() > 1).map(|family| (family.1[0].product, family)).collect();
+    let mut by_eldest = HashMap::new();
+    for (likeness, family) in &mut families {
+        let joined = family.chunks_mut(MOST_SIBLINGS).filter(|siblings| siblings.len() > 1);
+        by_eldest.extend(joined.map(|siblings| (siblings[0].product, (likeness, siblings))));
+    }
 
     let mut slices = HashMap::new();
     Rewriter::new(graph, &[]).copy_with(|r, value| {
-        if let Some((likeness, mut siblings)) = by_eldest.remove(&value) {
+        if let Some((likeness, siblings)) = by_eldest.remove(&value) {
             // Odd widths go last, so that the other slices start where wide loads can.
             siblings.sort_by_key(|sibling| !channels(graph, sibling.product).is_multiple_of(8));
-            slices.extend(join(r, graph, &likeness, &siblings)?);
+            slices.extend(join(r, graph, likeness, siblings)?);
         }
         Ok(slices.remove(&value))
     })

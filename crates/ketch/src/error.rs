@@ -107,7 +107,7 @@ impl Cause for ketch_device::Error {
 impl Cause for ketch_gpu::LowerError {
     fn kind(&self) -> ErrorKind {
         match self {
-            Self::Unsupported { .. } => ErrorKind::Unsupported,
+            Self::Unsupported { .. } | Self::Overflow(_) => ErrorKind::Unsupported,
             Self::Invalid(ketch_ir::Error::TooLarge(_)) => ErrorKind::OutOfMemory,
             Self::Invalid(_) => ErrorKind::Internal,
         }

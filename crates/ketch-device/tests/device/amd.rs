@@ -44,8 +44,8 @@ fn each_familys_fragments_multiply() {
     let first = product(&|row, column, k| a[16 * row + k] * b[16 * column + k]);
     let second = product(&|row, column, k| first[16 * row + k] * c[16 * k + column]);
     let expected: Vec<_> = first.iter().chain(&second).map(|&sum| sum as u32).collect();
-    let narrowings: [(_, fn(f32) -> u16); 2] =
-        [("f16", |x| f16::from_f32(x).to_bits()), ("bf16", |x| bf16::from_f32(x).to_bits())];
+    let to_f16: fn(f32) -> u16 = |x| f16::from_f32(x).to_bits();
+    let narrowings = [("f16", to_f16), ("bf16", |x| bf16::from_f32(x).to_bits())];
     for (arch, (half, narrow)) in FAMILIES.into_iter().flat_map(|arch| narrowings.map(|half| (arch, half))) {
         let bits: Vec<_> = [&a, &b, &c].into_iter().flatten().map(|&x| u32::from(narrow(x as f32))).collect();
         let input: Vec<_> = bits.chunks(2).map(|pair| pair[0] | pair[1] << 16).collect();

@@ -26,7 +26,7 @@ mod update;
 
 use std::collections::{HashMap, HashSet};
 
-use ketch_ir::{DType, Dim, Graph, Op, Origin, Shape, Value};
+use ketch_ir::{DType, Dim, Graph, Op, Origin, Shape, TensorType, Value};
 
 use crate::emit::{Index, Source};
 use crate::fuse::layout::axis_order;
@@ -51,6 +51,9 @@ pub enum LowerError {
         /// What is missing.
         reason: String,
     },
+    /// A constant does not fit the precision.
+    #[error("weights of {0} exceed the range of float16: use bfloat16 or float32")]
+    Overflow(TensorType),
     /// A tensor or node could not be made.
     #[error(transparent)]
     Invalid(#[from] ketch_ir::Error),

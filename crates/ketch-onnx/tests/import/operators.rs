@@ -3,7 +3,7 @@
 use ketch_ir::{Op, Tensor};
 use ketch_onnx::proto::FunctionProto;
 use ketch_onnx::testing::{Sketch, tensor};
-use ketch_onnx::{ErrorKind, operator_names};
+use ketch_onnx::{ErrorKind, Model, operator_names};
 
 use crate::{import_for, open, run};
 
@@ -131,7 +131,7 @@ fn functions_take_attributes_and_optional_inputs() {
 #[test]
 fn a_function_that_calls_itself_is_refused() {
     let sketch = with_function("const x f32[] 1; y = local.Leak x; output y", "b = local.Leak a");
-    let error = run(&open(&sketch), &[]).unwrap_err();
+    let error = Model::from_bytes(sketch.bytes()).map(drop).unwrap_err();
     assert!(error.kind == ErrorKind::Unsupported && error.message.contains("nesting"), "{error}");
 }
 

@@ -152,6 +152,18 @@ fn siblings_share_a_product_a_bias_and_an_activation() {
 }
 
 #[test]
+fn many_siblings_make_several_products() {
+    let sibling = |k| {
+        format!(
+            "%w{k} = constant [{k}, 2, 3, 4] : f32[2,2]\n%y{k} = matmul %x, %w{k} : f32[1,2]\noutput \"y{k}\" = %y{k}\n"
+        )
+    };
+    let before = format!("%x = input \"x\" : f32[1,2]\n{}", (0..40).map(sibling).collect::<String>());
+    let graph = assert_becomes(merged, &before, &["slice(matmul(x, c))"; 40]);
+    assert_eq!(graph.values().filter(|&value| graph[value].op == Op::MatMul).count(), 3);
+}
+
+#[test]
 fn siblings_stay_apart_before_a_residual_or_a_concatenation() {
     for (name, rest) in [("add", ": f32[1,2]"), ("concat", "axis=1 : f32[1,4]")] {
         let before = format!("{SIBLINGS} %y = {name} %b, %x {rest}\n output \"y\" = %y");
