@@ -155,7 +155,9 @@ def test_a_timeout_stops_an_endless_loop(doubling):
 
 def test_ctrl_c_stops_a_run(doubling):
     """The timer's thread needs the GIL to send the signal. A first run and a later one wait in different ways."""
-    session = ketch.InferenceSession(doubling, target="cpu")
+    # A job that a shell starts in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    session = ketch.InferenceSession(doubling, target="cpu", timeout=60)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -20,4 +20,6 @@ fn sow() {
     }
 }
 
-libfuzzer_sys::fuzz_target!(init: sow(), |bytes: &[u8]| _ = (FORMAT.try_out)(bytes));
+libfuzzer_sys::fuzz_target!(init: sow(), |bytes: &[u8]| {
+    (FORMAT.try_out)(bytes);
+});
