@@ -4,8 +4,11 @@
 
 mod engine;
 mod frigate;
+mod mutate;
 mod onnx;
 mod text;
+
+pub use mutate::mutate_model;
 
 /// One thing to fuzz.
 pub struct Format {

@@ -5,7 +5,8 @@
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use ketch_fuzz::{FORMATS, Format};
+use fastrand::Rng;
+use ketch_fuzz::{FORMATS, Format, mutate_model};
 
 static FORMAT: LazyLock<&Format> = LazyLock::new(|| {
     let name = env::var("KETCH_FUZZ").expect("KETCH_FUZZ names a format");
@@ -22,4 +23,16 @@ fn sow() {
 
 libfuzzer_sys::fuzz_target!(init: sow(), |bytes: &[u8]| {
     (FORMAT.try_out)(bytes);
+});
+
+libfuzzer_sys::fuzz_mutator!(|bytes: &mut [u8], size: usize, most: usize, seed: u32| {
+    let mut random = Rng::with_seed(seed.into());
+    let changed = (0..random.u8(..5)).find_map(|_| mutate_model(&bytes[..size], &mut random));
+    match changed.filter(|changed| changed.len() <= most) {
+        Some(changed) => {
+            bytes[..changed.len()].copy_from_slice(&changed);
+            changed.len()
+        }
+        None => libfuzzer_sys::fuzzer_mutate(bytes, size, most),
+    }
 });

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use fastrand::Rng;
-use ketch_fuzz::{FORMATS, Format};
+use ketch_fuzz::{FORMATS, Format, mutate_model};
 
 const ROUNDS: usize = 3000;
 const LIMITS: &str = include_str!("../limits.txt").trim_ascii();
@@ -13,6 +13,10 @@ const LIMITS: &str = include_str!("../limits.txt").trim_ascii();
 fn damaged(original: &[u8], random: &mut Rng) -> Vec<u8> {
     let mut bytes = original.to_vec();
     for _ in 0..random.usize(1..3) {
+        if let Some(changed) = mutate_model(&bytes, random).filter(|_| random.bool()) {
+            bytes = changed;
+            continue;
+        }
         let (at, other) = (random.usize(..bytes.len()), random.usize(..bytes.len()));
         match random.u8(..5) {
             0 => _ = bytes.remove(at),
