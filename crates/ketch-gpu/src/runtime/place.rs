@@ -1,12 +1,16 @@
 //! Gives every buffer an offset. Scratch buffers share space only if the schedule orders all their uses.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::Schedule;
 use crate::plan::{BufferKind, Plan};
 
 /// Whole cache lines and memory transactions.
 const ALIGNMENT: usize = 256;
+/// Placing the largest first takes time that grows with the square of the number of buffers.
+const MOST_SORTED: usize = 2048;
 
 /// Where each buffer lies within the memory for its kind.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -93,16 +97,48 @@ impl Placement {
                 arena.free.insert(placement.offsets[buffer], (size(buffer), lives[&buffer].until.clone()));
             }
         }
-        Self { arena_bytes: arena.bytes, ..placement }
+        placement.arena_bytes = arena.bytes;
+
+        // In order of use, an early small buffer can split the gap that a later large one needs.
+        let sorted = (lives.len() <= MOST_SORTED).then(|| largest_first(&lives, &size));
+        let end_of = |places: &[(Range<usize>, usize)]| places.iter().map(|place| place.0.end).max().unwrap_or(0);
+        if let Some(places) = sorted.filter(|places| end_of(places) < arena.bytes) {
+            places.iter().for_each(|(range, buffer)| placement.offsets[*buffer] = range.start);
+            placement.arena_bytes = end_of(&places);
+        }
+        placement
     }
+}
+
+/// Whether all that one clock counts is done by another.
+fn is_done(until: &[usize], after: &[usize]) -> bool {
+    until.iter().zip(after).all(|(until, after)| until <= after)
+}
+
+/// Puts each buffer as low as the larger ones that are alive with it allow. The ranges come in order of their start.
+fn largest_first(lives: &BTreeMap<usize, Life>, size: &dyn Fn(usize) -> usize) -> Vec<(Range<usize>, usize)> {
+    let mut waiting: Vec<_> = lives.iter().collect();
+    waiting.sort_by_key(|&(&buffer, _)| Reverse(size(buffer)));
+    let mut places: Vec<(Range<usize>, usize, &Life)> = Vec::new();
+    for (&buffer, life) in waiting {
+        let meets = |other: &Life| !is_done(&life.until, &other.after) && !is_done(&other.until, &life.after);
+        let mut range = 0..size(buffer);
+        for (taken, ..) in places.iter().filter(|place| meets(place.2)) {
+            if taken.start < range.end && range.start < taken.end {
+                range = taken.end..taken.end.saturating_add(size(buffer));
+            }
+        }
+        places.insert(places.partition_point(|place| place.0.start < range.start), (range, buffer, life));
+    }
+    places.into_iter().map(|(range, buffer, _)| (range, buffer)).collect()
 }
 
 impl Arena {
     /// Takes the tightest gap whose holders are all done by `after`, or else grows.
     fn take(&mut self, bytes: usize, after: &[usize]) -> usize {
-        let mut gaps: Vec<std::ops::Range<usize>> = Vec::new();
+        let mut gaps: Vec<Range<usize>> = Vec::new();
         for (&start, (size, until)) in &self.free {
-            if until.iter().zip(after).all(|(until, after)| until <= after) {
+            if is_done(until, after) {
                 match gaps.last_mut() {
                     Some(gap) if gap.end == start => gap.end = start.saturating_add(*size),
                     _ => gaps.push(start..start.saturating_add(*size)),

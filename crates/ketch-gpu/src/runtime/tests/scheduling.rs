@@ -1,8 +1,8 @@
 //! What the scheduler and placement choose.
 
-use super::plans::{chain, fan, random};
+use super::plans::{Builder, chain, fan, random};
 use super::races::Reach;
-use crate::plan::{BufferId, Plan, Work};
+use crate::plan::{BufferId, BufferKind, Plan, Work};
 use crate::runtime::{Action, Layout, Schedule};
 
 fn steps_by_stream(plan: Plan, streams: usize) -> Vec<usize> {
@@ -58,6 +58,19 @@ fn the_arena_is_reused_only_where_streams_allow() {
     // The stem, and two buffers that take turns in each branch that may be running.
     assert_eq!(arena(fan(4, 9, 5.0), 1), 3);
     assert_eq!(arena(fan(4, 9, 5.0), 4), 9);
+}
+
+#[test]
+fn a_small_buffer_does_not_split_the_gap_that_a_large_one_needs() {
+    let mut plan = Builder::new();
+    let mut last = plan.buffer("x", BufferKind::Input, 64);
+    for units in [2, 1, 3] {
+        let next = plan.buffer(&format!("t{units}"), BufferKind::Scratch, 64 * units);
+        plan.mix(next, last, last, 2.0);
+        last = next;
+    }
+    // In order of use they would take 6.
+    assert_eq!(Layout::new(plan.0, 1).unwrap().placement.arena_bytes, 4 * 256);
 }
 
 #[test]
