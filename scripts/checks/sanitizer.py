@@ -29,7 +29,9 @@ def check(tally: Tally, prebuilt: Path | None, timeout_s: float) -> None:
         with tally.attempt(f"{tool} of {module}"):
             # Ketch asks the driver about pointers that may be the host's, which it answers with an error.
             options = f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"
-            printed = output_of([sanitizer, *options, programs[program], "--ignored", f"{module}::cuda"], timeout_s)
+            # racecheck can lose track of launches when tests run side by side.
+            selection = "--ignored", "--test-threads=1", f"{module}::cuda"
+            printed = output_of([sanitizer, *options, programs[program], *selection], timeout_s)
             tests, summary = re.search(r"ok\. ([1-9]\d*) passed", printed), re.search(r"SUMMARY: 0 .*", printed)
             if tests is None or summary is None:
                 raise CheckError(printed[-2000:])

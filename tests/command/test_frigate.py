@@ -156,7 +156,9 @@ def test_an_upload_is_a_plain_onnx_file_within_the_limit(serve, ketch, tmp_path)
 def test_with_uploads_off_it_serves_its_own_models(serve, ketch, tmp_path):
     (tmp_path / "m.onnx").write_bytes(ALL["yolox"][1])
     ketch("compile m.onnx -o m.ketch --target cpu")
-    client = Client(serve("--no-uploads", "--model", "yolox=m.ketch"), req_correlate=1, heartbeat_ivl=1)
+    # A client would otherwise hang up once a ping has waited as long as the interval between them.
+    pings = {"heartbeat_ivl": 1, "heartbeat_timeout": 60_000}
+    client = Client(serve("--no-uploads", "--model", "yolox=m.ketch"), req_correlate=1, **pings)
     assert client.upload("other", ALL["yolo"][1]) == REFUSED
     assert client.request("yolox") == READY
     client.sees_the_scene("yolox")
