@@ -6,6 +6,7 @@ The graphs repeat one layer, so a few kernels serve them all, and what is measur
 """
 
 import argparse
+import multiprocessing
 import os
 import subprocess
 import tempfile
@@ -38,6 +39,10 @@ def graph(kind: str, count: int) -> onnx.ModelProto:
     )
 
 
+def write(kind: str, count: int, file: Path) -> None:
+    onnx.save(graph(kind, count), file)
+
+
 def measure(command: list[str | Path], folder: str) -> str:
     with tempfile.TemporaryDirectory() as empty:
         start = time.monotonic()
@@ -57,7 +62,9 @@ if __name__ == "__main__":
     for kind in ("chain", "wide"):
         for count in arguments.counts:
             with tempfile.TemporaryDirectory() as folder:
-                onnx.save(graph(kind, count), Path(folder, "m.onnx"))
+                # A child's peak memory starts from this process's, so this one must stay small.
+                with multiprocessing.Pool(1) as pool:
+                    pool.apply(write, (kind, count, Path(folder, "m.onnx")))
                 compiling = [arguments.program.resolve(), "compile", "m.onnx", "-o", "m.ketch"]
                 cells = [measure([*compiling, *options], folder) for options in TARGETS.values()]
             print(f"| {kind} | {count:,} | {' | '.join(cells)} |", flush=True)
