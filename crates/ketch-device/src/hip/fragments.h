@@ -148,6 +148,10 @@ DEVICE void multiply_fragments(A, B, LaneSums<Sum>& low, LaneSums<Sum>& high, co
     amd::Vector<Sum, amd::SUMS> sums;
     UNROLL for (u32 i = 0; i < LANE_COLUMNS; i++) sums[i] = low[i], sums[LANE_COLUMNS + i] = high[i];
     sums = amd::multiply(B{}, A{}, right, left, sums);
+#ifdef __AMDGCN__
+    // Left to itself, the compiler puts products off and holds their fragments, and it spills the larger ones.
+    if constexpr (amd::REPEATS) asm volatile("" : "+v"(sums));
+#endif
     UNROLL for (u32 i = 0; i < LANE_COLUMNS; i++) low[i] = sums[i], high[i] = sums[LANE_COLUMNS + i];
 }
 
