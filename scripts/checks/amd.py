@@ -118,4 +118,5 @@ def compile_with_hiprtc(tally: Tally, ketch: Ketch) -> None:
     for number, name in enumerate(outlines.names()):
         model = outlines.filled(name)
         model.graph.name = name
-        compile_model(tally, ketch, inspector, model, turns(ARCHS, number), {0})
+        # gfx11's fragments take the most registers, so it is always among the sample.
+        compile_model(tally, ketch, inspector, model, sorted({*turns(ARCHS, number), "gfx1103"}), {0})
