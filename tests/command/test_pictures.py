@@ -35,6 +35,8 @@ def test_labels_come_from_a_file_or_the_model(ketch, tmp_path, encoding):
     for option, labels in [("", ["hat", "men's coat"]), ("--labels labels.txt", ["café", "c"])]:
         objects = ketch(f"detect m.onnx a.png --target cpu {option}")["images"][0]["objects"]
         assert [each["label"] for each in objects] == [*labels, "class 16"]
+    (tmp_path / "labels.txt").write_bytes("\r\n".encode(encoding))
+    assert "has no labels" in ketch("detect m.onnx a.png --target cpu --labels labels.txt", status=1)["error"]
 
 
 def test_detect_carries_on_past_a_bad_picture_and_overwrites_none(ketch, tmp_path):

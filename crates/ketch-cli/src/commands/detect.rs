@@ -66,9 +66,12 @@ type Frame = [u32; 4];
 impl Detect {
     pub fn execute(self) -> Result<Report> {
         let (destinations, model) = (self.destinations()?, self.model.open()?);
-        let read = |path: &PathBuf| fs::read(path).with_context(|| format!("cannot read {path:?}"));
-        let given = self.labels.as_ref().map(read).transpose()?.map(|text| labels::parse(&files::text(&text)));
-        let names = given.or_else(|| labels::of(&model));
+        let read = |path: &PathBuf| {
+            let names = labels::parse(&files::text(&fs::read(path).with_context(|| format!("cannot read {path:?}"))?));
+            ensure!(!names.is_empty(), "{path:?} has no labels: it should have one on each line");
+            Ok(names)
+        };
+        let names = self.labels.as_ref().map(read).transpose()?.or_else(|| labels::of(&model));
         let size = picture::size_of(detection::picture_input(&model)?.shape.as_deref())?;
         let size = size.map(|side| side.unwrap_or(self.size.into()));
         ensure!(size.iter().all(|side| (1..=1 << 14).contains(side)), "no picture can be resized to {size:?} pixels");
