@@ -9,6 +9,7 @@ mod budget;
 mod call;
 mod code;
 mod constants;
+mod copiers;
 mod dump;
 mod early;
 mod error;

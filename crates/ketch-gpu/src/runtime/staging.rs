@@ -4,29 +4,20 @@
 //! the bus carries others, and an output reuses the memory of an earlier one that the caller has dropped: fresh pages
 //! cost more than the copy into them.
 
-use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
-use std::{ptr, thread};
+use std::ptr;
+use std::sync::Arc;
 
 use ketch_device::{Device, Event, Memory, MemoryKind, Stream, Waiting};
 use ketch_ir::{DType, Spares, Tensor, TensorType};
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::budget::Allocation;
+use super::copiers::share;
 use super::{Budget, Result};
 
 /// The least and most bytes in a piece. A smaller one costs more to hand to the driver than to copy.
 const PIECE: (usize, usize) = (256 << 10, 1 << 20);
 /// A tensor is cut into this many pieces, if their size allows.
 const PIECES: usize = 16;
-/// More threads than this gain nothing on the bus.
-const THREADS: usize = 8;
-
-/// Apart from the global pool, in which a copy could wait behind a kernel that is compiling.
-static COPIERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
-    let others = thread::available_parallelism().ok()?.get().min(THREADS) - 1;
-    let pool = ThreadPoolBuilder::new().num_threads(others).thread_name(|index| format!("ketch-copy-{index}"));
-    (others > 0).then(|| pool.build().ok())?
-});
 
 /// A tensor's place among an instance's inputs and outputs.
 #[derive(Clone, Copy)]
@@ -119,7 +110,7 @@ impl Staging {
             inputs.iter().flat_map(|(slot, tensor)| slot.pieces().zip(tensor.bytes().chunks(slot.piece_bytes())));
         let bytes = inputs.iter().map(|(slot, _)| slot.bytes).sum();
         // SAFETY: each piece has a part of staging to itself, which the device reads only once it is written.
-        share(work.collect(), bytes, &|(Slot { offset, bytes }, piece)| unsafe {
+        share(work.collect(), helpers_for(bytes), &|(Slot { offset, bytes }, piece)| unsafe {
             ptr::copy_nonoverlapping(piece.as_ptr(), (staged + offset) as *mut u8, bytes);
             Ok(on_device.map_or(Ok(()), |on_device| stream.copy(on_device + offset, staged + offset, bytes))?)
         })
@@ -159,7 +150,7 @@ impl Staging {
             tensor.bytes_mut().chunks_mut(slot.piece_bytes()).map(|piece| (ty.dtype, piece))
         });
         let work = all_pieces().enumerate().zip(destinations).collect();
-        share(work, bytes, &|((position, Slot { offset, bytes }), (dtype, piece))| {
+        share(work, helpers_for(bytes), &|((position, Slot { offset, bytes }), (dtype, piece))| {
             arrivals.get(position).map_or(Ok(()), Event::synchronize)?;
             // SAFETY: the piece has arrived, and has the size of its destination.
             unsafe { ptr::copy_nonoverlapping((staged + offset) as *const u8, piece.as_mut_ptr(), bytes) };
@@ -172,23 +163,7 @@ impl Staging {
     }
 }
 
-/// Hands pieces out in order to this thread and, if there are enough `bytes` in all, to others.
-fn share<T: Send>(pieces: Vec<T>, bytes: usize, copy: &(dyn Fn(T) -> Result<()> + Sync)) -> Result<()> {
-    let (queue, failure) = (Mutex::new(pieces.into_iter()), OnceLock::new());
-    let work = || {
-        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-        if let Err(error) = std::iter::from_fn(next).try_for_each(copy) {
-            failure.get_or_init(|| error);
-        }
-    };
-    let others = bytes.saturating_sub(1) / PIECE.0;
-    if let Some(pool) = (others > 0).then(|| COPIERS.as_ref()).flatten() {
-        pool.in_place_scope(|scope| {
-            (0..others.min(pool.current_num_threads())).for_each(|_| scope.spawn(|_| work()));
-            work();
-        });
-    } else {
-        work();
-    }
-    failure.into_inner().map_or(Ok(()), Err)
+/// How many other threads are worth waking to copy so many bytes.
+fn helpers_for(bytes: usize) -> usize {
+    bytes.saturating_sub(1) / PIECE.0
 }
