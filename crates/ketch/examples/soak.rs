@@ -2,7 +2,7 @@
 //!
 //!     cargo run --release --example soak cuda fp16 encoder.onnx 200000 ids=1x_ mask=1x_
 //!
-//! Every result must have the bits of the first for its shape. Memory is printed after each quarter of the runs.
+//! Every result must have the bits of the first for its shape. Memory is printed after each tenth of the runs.
 
 mod patterns;
 
@@ -14,6 +14,7 @@ use std::{fs, thread};
 use ketch::{Model, Options, Session, Tensor};
 
 const THREADS: usize = 8;
+const ROUNDS: usize = 10;
 const SIZES: [usize; 4] = [16, 33, 64, 100];
 
 /// Inputs, and the outputs that they first gave.
@@ -37,6 +38,18 @@ fn resident_megabytes() -> Option<f64> {
     Some(kibibytes * 1024.0 / 1e6)
 }
 
+/// What is allocated and not freed. Resident memory also has the free pages that the allocator keeps, which can hide a leak.
+fn heap_megabytes() -> Option<f64> {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        // SAFETY: it only reads the allocator's counts, under their locks.
+        let counts = unsafe { libc::mallinfo2() };
+        Some((counts.uordblks + counts.hblkhd) as f64 / 1e6)
+    }
+    #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+    None
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [target, precision, file, runs, patterns @ ..] = &arguments[..] else {
@@ -53,8 +66,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let case = |inputs: Vec<_>| sessions[0].run(inputs.clone()).map(|outputs| (inputs, outputs.into_tensors()));
     let cases = inputs.into_iter().map(case).collect::<ketch::Result<Vec<_>>>()?;
 
-    let (share, start) = (runs.parse::<usize>()?.div_ceil(4 * THREADS), Instant::now());
-    for quarter in 1..=4 {
+    let (share, start) = (runs.parse::<usize>()?.div_ceil(ROUNDS * THREADS), Instant::now());
+    for round in 1..=ROUNDS {
         let is_over = AtomicBool::new(false);
         let (differing, engines) = thread::scope(|scope| {
             let compiler = scope.spawn(|| churn(&model, &options, &cases, &is_over));
@@ -71,10 +84,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         let (engines, device) = (engines.expect("no thread panics")?, engine.device()?.memory_use()?);
         println!(
-            "{} runs alike after {:.1?}, beside {engines} more engines: host {:.0} MB, device {:.0} MB",
-            quarter * share * THREADS,
+            "{} runs alike after {:.1?}, beside {engines} more engines: host {:.1} MB, heap {}, device {:.0} MB",
+            round * share * THREADS,
             start.elapsed(),
             resident_megabytes().ok_or("the host's memory cannot be read")?,
+            heap_megabytes().map_or("unknown".to_owned(), |heap| format!("{heap:.2} MB")),
             (device.total - device.free) as f64 / 1e6,
         );
     }
