@@ -125,12 +125,13 @@ DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 DEVICE float hyperbolic_tangent(float x) { return APPROXIMATE ? 2 * sigmoid(2 * x) - 1 : tanhf(x); }
 DEVICE double hyperbolic_tangent(double x) { return tanh(x); }
 
-// The approximation is formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7.
+// The approximation is a minimax fit to the logarithm of 1 - erf, and is within 7e-7. It has only one special function,
+// since those issue at an eighth of the pace of arithmetic.
 DEVICE float error_function(float x) {
     if (!APPROXIMATE) return erff(x);
-    const float t = fast_reciprocal(1 + 0.3275911f * fabsf(x));
-    const float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    return copysignf(1 - tail * exponential(-x * x), x);
+    const float t = fabsf(x);
+    const float logarithm = t * (-1.62788904f + t * (-0.918509364f + t * (-0.148665622f + t * (0.0295900386f - t * 0.00294415699f))));
+    return copysignf(1 - fast_exp2(logarithm), x);
 }
 DEVICE double error_function(double x) { return erf(x); }
 
