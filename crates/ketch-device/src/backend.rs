@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use crate::command::Command;
 use crate::registry::Registry;
-use crate::{Algorithm, Device, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Waiting};
+use crate::{
+    Algorithm, BoxedMatrix, Device, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, TensorMap,
+    Waiting,
+};
 
 /// A backend's name for a resource. For memory, it is the address.
 pub(crate) type Handle = usize;
@@ -86,6 +89,10 @@ pub(crate) trait Backend: Send + Sync {
     /// What the library proposes for a supported routine, the most promising first. It may yet refuse to run some.
     /// `device` is this one, for a library that needs memory to search with.
     fn algorithms(&self, device: &Device, routine: &Routine) -> Result<Vec<Algorithm>>;
+
+    fn tensor_map(&self, _matrix: &BoxedMatrix) -> Result<TensorMap> {
+        Err(Error::Invalid(format!("{} takes no tensor maps", self.facts().name)))
+    }
 
     /// Replaces a captured launch in later replays.
     fn update(&self, graph: Handle, node: Handle, launch: &Launch<'_>) -> Result<()>;

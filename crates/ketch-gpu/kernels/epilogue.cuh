@@ -78,10 +78,11 @@ struct Epilogue {
             sync_block();
 #endif
         }
-        store_from<0>(args, tile, sums, partial);
+        store_slots<0, SLOTS>(args, tile, sums, partial);
     }
 
-    template <u32 SLOT> DEVICE void store_from(const Arguments& args, const Tile& tile, const Sums& sums, const Sum* partial) {
+    // Stores the slots from SLOT up to END, which is past it. It follows the storing of those before.
+    template <u32 SLOT, u32 END> DEVICE void store_slots(const Arguments& args, const Tile& tile, const Sums& sums, const Sum* partial = nullptr) {
         if constexpr (SLOT % BATCH == 0) {
             locate<SLOT + BATCH>(args, tile, sums);
             fetch<SLOT + BATCH>(args);
@@ -92,7 +93,7 @@ struct Epilogue {
             else add_parts(values, partial, SLOT * WORKERS + thread_index());
             results[SLOT % (2 * BATCH)].store(args, values);
         }
-        if constexpr (SLOT + 1 < SLOTS) store_from<SLOT + 1>(args, tile, sums, partial);
+        if constexpr (SLOT + 1 < END) store_slots<SLOT + 1, END>(args, tile, sums, partial);
     }
 
     // Sends partial sums to the blocks that finish their rows.

@@ -75,6 +75,7 @@ DEVICE void compute_rows(const Arguments& args, char* to, Offset batch, Offset s
     }
 }
 
+#ifndef LEFT_MAP
 template <bool REHEARSE = false> DEVICE void load_left(const Arguments& args, const Tile& tile, char* to, Offset slab) {
 #if LEFT_COPIED
     copy_rows<TILE_ROWS, REHEARSE>(args, to, slab, [&](u32 row, Offset k, bool& real) {
@@ -86,6 +87,7 @@ template <bool REHEARSE = false> DEVICE void load_left(const Arguments& args, co
     compute_rows<Left, LeftElement, TILE_ROWS>(args, to, tile.batch, slab, [&](u32 row) { return tile.has_row(args, row) ? tile.first_row + row : 0; });
 #endif
 }
+#endif
 
 #if PACKED
 DEVICE const char* packed_slab(const Arguments& args, const Tile& tile, Offset slab) {

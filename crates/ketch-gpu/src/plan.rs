@@ -61,11 +61,8 @@ impl Plan {
         let mut used = vec![false; self.buffers.len()];
         for step in &self.steps {
             step.reads.iter().for_each(|region| used[region.buffer.0] = true);
-            for argument in step.launch().into_iter().flat_map(|launch| &launch.arguments) {
-                if let Argument::Pointer { buffer, .. } = argument {
-                    used[buffer.0] = true;
-                }
-            }
+            let arguments = step.launch().into_iter().flat_map(|launch| &launch.arguments);
+            arguments.filter_map(Argument::buffer).for_each(|buffer| used[buffer.0] = true);
         }
         for (buffer, used) in self.buffers.iter_mut().zip(used) {
             if !used && matches!(buffer.kind, BufferKind::Constant(_)) {
@@ -239,7 +236,7 @@ pub struct Launch {
     pub cluster: usize,
     /// Shared memory for each block.
     pub shared_bytes: usize,
-    /// The fields of the kernel's `Arguments`, eight bytes each.
+    /// The fields of the kernel's `Arguments`, eight bytes each but for tensor maps.
     pub arguments: Vec<Argument>,
     /// Whether it may start before its predecessor ends, reading only constants until it waits.
     pub early: bool,
@@ -257,6 +254,33 @@ pub enum Argument {
     },
     /// A size, as a signed 64-bit integer.
     Size(Dim),
+    /// A tensor map, with which Hopper's copy engine fetches so many rows of a matrix at a time.
+    Boxes(Matrix, usize),
+}
+
+impl Argument {
+    /// The buffer that it points into.
+    pub fn buffer(&self) -> Option<BufferId> {
+        match *self {
+            Self::Pointer { buffer, .. } | Self::Boxes(Matrix { buffer, .. }, _) => Some(buffer),
+            Self::Size(_) => None,
+        }
+    }
+}
+
+/// Evenly spaced rows in a buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Matrix {
+    /// The buffer.
+    pub buffer: BufferId,
+    /// Bytes from its start to the first row.
+    pub offset: usize,
+    /// How many there are.
+    pub rows: Dim,
+    /// Bytes in each.
+    pub row_bytes: usize,
+    /// Bytes from the start of one to the start of the next.
+    pub stride: usize,
 }
 
 /// Evenly spaced runs of bytes in a buffer, such as some channels of every pixel.

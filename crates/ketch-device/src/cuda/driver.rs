@@ -8,7 +8,7 @@ use libloading::Library;
 
 pub(super) use crate::library::call;
 use crate::library::{function_table, reason};
-use crate::{Error, Result};
+use crate::{Error, Result, TensorMap};
 
 pub const ERROR_OUT_OF_MEMORY: c_int = 2;
 pub const ERROR_INVALID_VALUE: c_int = 1;
@@ -39,6 +39,11 @@ pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 pub const EVENT_BLOCKING_SYNC: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const TENSOR_MAP_DATA_TYPE_UINT8: c_int = 0;
+pub const TENSOR_MAP_INTERLEAVE_NONE: c_int = 0;
+pub const TENSOR_MAP_SWIZZLE_128B: c_int = 3;
+pub const TENSOR_MAP_L2_PROMOTION_L2_128B: c_int = 2;
+pub const TENSOR_MAP_FLOAT_OOB_FILL_NONE: c_int = 0;
 
 /// `CUlaunchAttribute`: a tag, padding, and a union of 64 bytes.
 #[derive(Clone, Copy, Default)]
@@ -126,6 +131,10 @@ function_table! {
         fn cuFuncSetAttribute(function: usize, attribute: c_int, value: c_int);
         fn cuLaunchKernelEx(
             config: *const LaunchConfig, function: usize, parameters: *const *const c_void, extra: *const *const c_void
+        );
+        fn cuTensorMapEncodeTiled(
+            map: *mut TensorMap, dtype: c_int, rank: u32, address: usize, sizes: *const u64, strides: *const u64,
+            box_sizes: *const u32, steps: *const u32, interleave: c_int, swizzle: c_int, promotion: c_int, fill: c_int
         );
         fn cuStreamBeginCapture_v2(stream: usize, mode: c_int);
         fn cuStreamGetCaptureInfo_v3(

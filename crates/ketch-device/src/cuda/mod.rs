@@ -21,7 +21,8 @@ use crate::command::Command;
 use crate::error::ensure;
 use crate::registry::Registry;
 use crate::{
-    Algorithm, Arch, Device, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine, Toolchain, Waiting,
+    Algorithm, Arch, BoxedMatrix, Device, Error, Facts, Launch, Library, MemoryKind, MemoryUse, Result, Routine,
+    TensorMap, Toolchain, Waiting,
 };
 
 pub(crate) const FRAGMENTS: &str = include_str!("fragments.cuh");
@@ -416,6 +417,33 @@ impl Backend for Cuda {
     fn algorithms(&self, _device: &Device, routine: &Routine) -> Result<Vec<Algorithm>> {
         let _context = self.enter()?;
         self.libraries.algorithms(routine)
+    }
+
+    fn tensor_map(&self, matrix: &BoxedMatrix) -> Result<TensorMap> {
+        let _context = self.enter()?;
+        let (sizes, strides) = ([matrix.row_bytes as u64, matrix.rows as u64], [matrix.stride as u64]);
+        let (box_sizes, steps, mut map) = ([128, matrix.box_rows as u32], [1, 1], TensorMap::default());
+        // SAFETY: the call reads arrays of the rank that it is given, writes one map, and does not touch the matrix.
+        unsafe {
+            call!(
+                self.driver,
+                cuTensorMapEncodeTiled(
+                    &mut map,
+                    TENSOR_MAP_DATA_TYPE_UINT8,
+                    2,
+                    matrix.address,
+                    sizes.as_ptr(),
+                    strides.as_ptr(),
+                    box_sizes.as_ptr(),
+                    steps.as_ptr(),
+                    TENSOR_MAP_INTERLEAVE_NONE,
+                    TENSOR_MAP_SWIZZLE_128B,
+                    TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    TENSOR_MAP_FLOAT_OOB_FILL_NONE
+                )
+            )
+        }?;
+        Ok(map)
     }
 
     fn update(&self, graph: Handle, node: Handle, launch: &Launch<'_>) -> Result<()> {

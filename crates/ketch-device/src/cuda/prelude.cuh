@@ -3,7 +3,7 @@
 //
 //     KERNEL(threads, blocks_per_multiprocessor) void name(const Arguments args) { ... }
 //
-// where `Arguments` is a struct of its own whose fields are all eight bytes wide.
+// where `Arguments` is a struct of its own whose fields are all eight bytes wide, but for Hopper's tensor maps.
 
 typedef signed char i8;
 typedef unsigned char u8;

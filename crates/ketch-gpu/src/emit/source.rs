@@ -7,7 +7,7 @@ use ketch_ir::{DType, Dim, Value};
 use super::scalar::stored_type;
 use super::{Index, Within};
 use crate::memory::{Memory, Place};
-use crate::plan::{Argument, BufferId, Cost, Kernel, Launch, Region, Step, Work};
+use crate::plan::{Argument, BufferId, Cost, Kernel, Launch, Matrix, Region, Step, Work};
 
 const COMMON: &str = include_str!("../../kernels/common.cuh");
 
@@ -124,6 +124,14 @@ impl<'a, 'g> Source<'a, 'g> {
         self.pointer(region.buffer, dtype)
     }
 
+    /// Spells a tensor map for fetching a matrix, which lies in a region, so many rows at a time.
+    pub fn read_in_boxes(&mut self, region: Region, matrix: Matrix, box_rows: usize) -> String {
+        if !self.reads.contains(&region) {
+            self.reads.push(region);
+        }
+        self.argument(Argument::Boxes(matrix, box_rows), "TensorMap")
+    }
+
     /// Notes that the kernel reads a region at positions that depend on data.
     pub fn look_up(&mut self, region: Region) {
         self.tables.push(region);
@@ -159,6 +167,9 @@ impl<'a, 'g> Source<'a, 'g> {
         self.define("THREADS", geometry.threads);
         self.define("APPROXIMATE", settings.precision.narrow_type().is_some());
         self.define("Offset", if self.memory.needs_wide_offsets() { "u64" } else { "u32" });
+        if self.arguments.iter().any(|(argument, _)| matches!(argument, Argument::Boxes(..))) {
+            self.constants += "\nstruct alignas(64) TensorMap { u64 words[16]; };\n";
+        }
         let mut text = self.constants + "\nstruct Arguments {\n";
         for (position, (_, declared)) in self.arguments.iter().enumerate() {
             let _ = writeln!(text, "    {declared} a{position};");

@@ -57,6 +57,8 @@ pub struct Fusion {
     pub enclosures: HashMap<Value, Enclosure>,
     /// For each value, by index, the loads and arithmetic that reading one element takes.
     pub costs: Vec<usize>,
+    /// For each value with a buffer of its own, the root of the last group that reads any of it.
+    last_readers: HashMap<Value, Value>,
 }
 
 /// Who reads each value.
@@ -105,8 +107,13 @@ pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
 
     let (kept, costs) = inline::limit(graph, &uses, &owners, &mut stored);
     groups.extend(kept.into_iter().map(|root| Group { root, epilogue: Vec::new() }));
-    let mut fusion = Fusion { groups: Vec::new(), stored, enclosures, costs };
+    let mut fusion = Fusion { groups: Vec::new(), stored, enclosures, costs, last_readers: HashMap::new() };
     fusion.groups = in_running_order(graph, &fusion, groups);
+    let reads = fusion
+        .groups
+        .iter()
+        .flat_map(|group| fusion.operands(graph, group).1.into_iter().map(|read| (read, group.root)));
+    fusion.last_readers = reads.map(|(read, root)| (fusion.outermost(read), root)).collect();
     fusion
 }
 
@@ -127,6 +134,14 @@ impl Fusion {
             }
         }
         (inlined, read)
+    }
+
+    /// Whether a value is a view of memory that no kernel reads after this group's.
+    pub fn dies_in(&self, graph: &Graph, mut value: Value, group: &Group) -> bool {
+        while graph[value].op.is_view() && !self.stored[value.index()] {
+            value = graph[value].inputs[0];
+        }
+        self.last_readers.get(&self.outermost(value)) == Some(&group.root)
     }
 
     /// The value whose buffer this one lies in.

@@ -2,6 +2,7 @@
 
 mod attention;
 mod attention_plain;
+mod attention_share;
 mod codes;
 mod contraction;
 mod custom;

@@ -6,18 +6,20 @@ use super::contraction::{COORDINATES, Contraction, Side};
 use super::tile::{Problem, Tile, Unit};
 use super::{Lowering, vector_width};
 use crate::emit::scalar::computed_type;
-use crate::emit::{Geometry, Piece, Source};
+use crate::emit::{Geometry, Index, Piece, Source};
 use crate::fuse::Group;
 use crate::memory::Place;
-use crate::plan::{Cost, Step};
+use crate::plan::{Cost, Matrix, Region, Step};
 use crate::weights::{Packing, SLAB_BYTES};
 
 const SLABS: &str = include_str!("../../kernels/slabs.cuh");
 const MULTIPLY_WARP: &str = include_str!("../../kernels/multiply_warp.cuh");
-const MULTIPLY_WARPGROUP: &str = include_str!("../../kernels/multiply_warpgroup.cuh");
+const MULTIPLY_WARPGROUP: &str =
+    concat!(include_str!("../../kernels/wgmma.cuh"), "\n", include_str!("../../kernels/multiply_warpgroup.cuh"));
 const EPILOGUE: &str = include_str!("../../kernels/epilogue.cuh");
 const OPERANDS: &str = include_str!("../../kernels/operands.cuh");
-const PIPELINED_KERNEL: &str = include_str!("../../kernels/product_pipelined.cu");
+const PIPELINED_KERNEL: &str =
+    concat!(include_str!("../../kernels/ring.cuh"), "\n", include_str!("../../kernels/product_pipelined.cu"));
 const KERNEL: &str = include_str!("../../kernels/product.cu");
 
 /// What one asynchronous copy moves.
@@ -42,6 +44,8 @@ struct Prepared<'a> {
     elements: [DType; 2],
     staged: Vec<(Value, Place)>,
     left: Supply,
+    /// The left operand, if the copy engine could fetch it.
+    left_matrix: Option<(Region, Matrix)>,
     right: Supply,
 }
 
@@ -64,6 +68,8 @@ impl Lowering<'_> {
             Some(_) => Supply::Packed,
             None => self.supply(&product, Side::Right, elements[1], &mut staged),
         };
+        // The copy engine's coordinates have 31 bits.
+        let left_matrix = left.matrix(&product).filter(|_| !self.memory.needs_wide_offsets());
         let problem = Problem {
             batch: product.batch.hint() as usize,
             rows: product.rows.hint() as usize,
@@ -76,10 +82,11 @@ impl Lowering<'_> {
                 .iter()
                 .any(|supply| matches!(supply, Supply::Computed))
                 .then(|| vector_width(&product.depth_run(), chunk)),
+            left_is_matrix: left_matrix.is_some(),
             has_window: product.taps() != 1,
             epilogue: group.epilogue.iter().map(|&member| epilogue_cost(&self.graph[member].op)).sum(),
         };
-        let prepared = Prepared { product, elements, staged, left, right };
+        let prepared = Prepared { product, elements, staged, left, left_matrix, right };
         let tiles = problem.best_tiles(&self.memory.settings, self.wanted);
         tiles
             .into_iter()
@@ -141,7 +148,15 @@ impl Lowering<'_> {
         source.define("INTEGERS", usize::from(elements[0].is_integer()));
         source.define("DEPTH_WIDTH", prepared.depth_width());
         source.define("PACKED", usize::from(problem.has_weights));
-        prepared.define_supply(&mut source, Side::Left);
+        match prepared.left_matrix.clone().filter(|_| tile.fetches_boxes(problem)) {
+            Some((region, matrix)) => {
+                let map = source.read_in_boxes(region, matrix, tile.rows);
+                source.define("LEFT_MAP", map);
+                let dies = source.memory.fusion.dies_in(source.memory.graph, product.left, group);
+                source.define("LEFT_DIES", dies);
+            }
+            None => prepared.define_supply(&mut source, Side::Left),
+        }
         prepared.define_supply(&mut source, Side::Right);
         product.define_result(&mut source, group, vector_width(&product.columns, tile.widest_result()));
         source.define_counts(&[
@@ -167,14 +182,20 @@ impl Lowering<'_> {
         let staying = tile.staying_clusters(problem, &settings);
         let (entry, kernel) = if tile.loaders > 0 {
             let (loader_registers, worker_registers) = tile.shifted_registers().unwrap_or_default();
+            let most_unrolled = match problem.computed_width {
+                _ if problem.left_is_matrix => 1,
+                Some(_) => 4,
+                None => 9,
+            };
             source.define_sizes(&[("TILES", &tiles)]);
             source.define_counts(&[
                 ("PAIRED", tile.paired.into()),
+                ("DEFERRED_SUMS", tile.deferred_sums()),
                 ("TILE_STRIDE", staying.unwrap_or(0)),
                 ("BARRIERS_OFFSET", tile.barriers_offset()),
                 ("LOADER_REGISTERS", loader_registers),
                 ("WORKER_REGISTERS", worker_registers),
-                ("MOST_UNROLLED", if problem.computed_width.is_some() { 4 } else { 9 }),
+                ("MOST_UNROLLED", most_unrolled),
             ]);
             ("product_pipelined", PIPELINED_KERNEL)
         } else {
@@ -197,7 +218,7 @@ impl Lowering<'_> {
 fn epilogue_cost(op: &Op) -> usize {
     match op {
         Op::Unary(Unary::Neg | Unary::Abs) => 1,
-        Op::Unary(Unary::Erf) => 14,
+        Op::Unary(Unary::Erf) => 10,
         Op::Unary(_) => 8,
         _ => usize::from(!op.is_view()),
     }
@@ -206,6 +227,24 @@ fn epilogue_cost(op: &Op) -> usize {
 /// The elements of one asynchronous copy.
 fn chunk_of(element: DType) -> usize {
     CHUNK_BYTES / element.bytes()
+}
+
+impl Supply {
+    /// A left operand that is copied from one place, with its depth contiguous and its rows evenly spaced.
+    fn matrix(&self, product: &Contraction<'_>) -> Option<(Region, Matrix)> {
+        let Self::Copied(pieces) = self else { return None };
+        let [Piece { conditions, location }] = pieces.as_slice() else { return None };
+        let (chunk, depth) = (chunk_of(location.dtype), product.depth.as_fixed()?);
+        let row_start = location.offset.clone() - Index::coordinate("vector", &product.depth.floor_div(chunk)) * chunk;
+        let (first, (stride, _)) = (row_start.bounds().0.as_fixed()?, row_start.strides().next()?);
+        let is_even = row_start == Index::coordinate("line", &product.rows) * stride + first;
+        (conditions.is_empty() && is_even && first >= 0 && stride >= depth).then(|| {
+            let [offset, row_bytes, stride] =
+                [first, depth, stride].map(|count| count as usize * location.dtype.bytes());
+            let (buffer, rows) = (location.region.buffer, product.rows.clone());
+            (location.region, Matrix { buffer, offset, rows, row_bytes, stride })
+        })
+    }
 }
 
 impl Prepared<'_> {

@@ -21,6 +21,8 @@ pub struct Problem {
     pub has_weights: bool,
     /// The vector width of an operand that goes through registers, if one does.
     pub computed_width: Option<usize>,
+    /// Whether the left operand is a plain matrix in memory.
+    pub left_is_matrix: bool,
     /// Whether addresses involve a window.
     pub has_window: bool,
     /// Roughly the epilogue's instructions for each element.
@@ -53,6 +55,8 @@ pub struct Tile {
     pub loaders: usize,
     /// Whether two blocks of a pipelined kernel share the fetching of their weights.
     pub paired: bool,
+    /// Whether a pipelined kernel finishes part of each tile's epilogue while it multiplies the next.
+    pub deferring: bool,
 }
 
 /// Rows, columns, and warps down, across and deep.
@@ -138,6 +142,11 @@ impl Tile {
     /// The threads that load.
     pub fn loading_threads(&self) -> usize {
         if self.loaders > 0 { self.loaders } else { self.workers() }
+    }
+
+    /// Whether the copy engine brings the left operand too, so that one thread does all the loading.
+    pub fn fetches_boxes(&self, problem: &Problem) -> bool {
+        self.loaders > 0 && problem.left_is_matrix
     }
 
     /// The blocks in a cluster.
@@ -233,13 +242,20 @@ impl Tile {
     /// The registers of a loader and of a worker, if the loaders hand some over.
     pub fn shifted_registers(&self) -> Option<(usize, usize)> {
         // Three groups of four warps start with 168 registers a thread.
-        (self.workers() == 256 && self.loaders == 128 && self.sums() >= 96).then_some((72, 216))
+        let shares = if self.deferring { (40, 232) } else { (72, 216) };
+        (self.workers() == 256 && self.loaders == 128 && self.sums() >= 96).then_some(shares)
+    }
+
+    /// The sums that a worker keeps from one tile into the next.
+    pub fn deferred_sums(&self) -> usize {
+        if self.deferring { 64 } else { 0 }
     }
 
     /// How many result vectors' operands are loaded together. Two such batches are in registers at a time.
     pub fn batch(&self, problem: &Problem, settings: &Settings) -> usize {
         let share = REGISTERS / (self.threads() * self.promised_blocks(problem, settings));
-        match self.shifted_registers().map_or(share.min(255), |(_, worker)| worker).saturating_sub(self.sums()) {
+        let registers = self.shifted_registers().map_or(share.min(255), |(_, worker)| worker);
+        match registers.saturating_sub(self.sums() + self.deferred_sums()) {
             // AMD's compiler needs more registers for the same work.
             104.. if !settings.arch.is_amd() => 4,
             64.. => 2,
@@ -255,9 +271,11 @@ impl Problem {
         let warpgroups = if arch.has_warpgroup_matrices() { WARPGROUP_SHAPES } else { &[] };
         let can_pipeline = arch.has_warpgroup_matrices() && self.has_weights;
         let pipelined = if can_pipeline { PIPELINED_SHAPES } else { &[] };
+        // Where one thread does all the loading, the others are only there to make up a group of four warps.
+        let most_loaders = if self.left_is_matrix { 128 } else { usize::MAX };
         let shapes = (WARP_SHAPES.iter().map(|&shape| (Unit::Warp, shape, 0)))
             .chain(warpgroups.iter().map(|&shape| (Unit::Warpgroup, shape, 0)))
-            .chain(pipelined.iter().map(|&(shape, loaders)| (Unit::Warpgroup, shape, loaders)));
+            .chain(pipelined.iter().map(|&(shape, loaders)| (Unit::Warpgroup, shape, loaders.min(most_loaders))));
         let slabs = self.slabs;
         let mut tiles = Vec::new();
         for (unit, [rows, columns, warps_down, warps_across, warps_deep], loaders) in shapes {
@@ -278,6 +296,7 @@ impl Problem {
                     stage_slabs: 1,
                     loaders,
                     paired: false,
+                    deferring: false,
                 };
                 if unit == Unit::Warp && !tile.fits_registers(self, settings) {
                     continue;
@@ -303,7 +322,13 @@ impl Problem {
             is_worth_it && !self.rows_vary && self.rows.div_ceil(tile.rows).is_multiple_of(2)
         };
         let pairs: Vec<_> = tiles.iter().filter(can_pair).map(|&tile| Tile { paired: true, ..tile }).collect();
-        [tiles, pairs].concat()
+        tiles.extend(pairs);
+        let can_defer = |tile: &&Tile| {
+            let has_registers = tile.fetches_boxes(self) && tile.shifted_registers().is_some();
+            has_registers && slabs >= 4 && tile.staying_clusters(self, settings).is_some()
+        };
+        let deferring: Vec<_> = tiles.iter().filter(can_defer).map(|&tile| Tile { deferring: true, ..tile }).collect();
+        [tiles, deferring].concat()
     }
 
     /// Fills a budget of shared memory with stages, for a block that has `own` slabs.
@@ -342,7 +367,9 @@ impl fmt::Display for Tile {
             (Unit::Warp, _) => "mma".to_owned(),
             (Unit::Warpgroup, 0) => "wgmma".to_owned(),
             (Unit::Warpgroup, loaders) => {
-                format!("{loaders} loaders, {}wgmma", if self.paired { "paired " } else { "" })
+                let (paired, deferring) =
+                    (if self.paired { "paired " } else { "" }, if self.deferring { "deferring " } else { "" });
+                format!("{loaders} loaders, {paired}{deferring}wgmma")
             }
         };
         write!(

@@ -24,6 +24,7 @@ const HIDDEN_SHARE: f64 = 0.0932;
 // For each of a slab's rows and columns.
 const COPIED_ROW: f64 = 1.05;
 const COPIED_ROW_WINDOW: f64 = 0.402;
+const BOXED_ROW: f64 = 0.9;
 const COMPUTED_ROW: f64 = 4.29;
 const COMPUTED_ROW_ADDRESSES: f64 = 23.7;
 const COLUMN: f64 = 1.94;
@@ -55,6 +56,8 @@ const WARP_STORE: f64 = 0.117;
 const EPILOGUE: f64 = 0.00461;
 const THREAD_STORE: f64 = 2.0;
 const THREAD_EPILOGUE: f64 = 0.5;
+/// Of the deferred part, how much the next tile's multiplying hides.
+const DEFERRED_SHARE: f64 = 0.6;
 
 /// The work of the busiest multiprocessor.
 struct Load {
@@ -71,8 +74,9 @@ impl Problem {
         tiles.sort_by(|a, b| a.1.total_cmp(&b.1));
         let mut seen = HashMap::new();
         let appeal = |(tile, microseconds): (Tile, f64)| {
-            let earlier =
-                seen.entry((tile.unit, tile.rows, tile.columns, tile.loaders > 0, tile.paired)).or_insert(-1.0);
+            let earlier = seen
+                .entry((tile.unit, tile.rows, tile.columns, tile.loaders > 0, tile.paired, tile.deferring))
+                .or_insert(-1.0);
             *earlier += 1.0;
             (microseconds * (1.0 + SAMENESS * *earlier), tile, microseconds)
         };
@@ -111,6 +115,7 @@ impl Problem {
         let row = match self.computed_width {
             Some(1) if tile.loading_threads() == tile.rows => COMPUTED_ROW,
             Some(width) => COMPUTED_ROW + COMPUTED_ROW_ADDRESSES / width as f64,
+            None if tile.fetches_boxes(self) => BOXED_ROW,
             None => COPIED_ROW + if self.has_window { COPIED_ROW_WINDOW } else { 0.0 },
         };
         let first_slabs = slabs.min((tile.stages * tile.stage_slabs) as f64);
@@ -135,7 +140,8 @@ impl Problem {
     /// One thread's chain of instructions, barriers and trips to memory.
     fn waiting(&self, tile: &Tile, load: &Load, settings: &Settings) -> f64 {
         let (is_resident, is_pipelined) = (tile.is_resident(self, settings), tile.loaders > 0);
-        let left = tile.rows as f64 * (COPY + if self.has_window { COPY_WINDOW } else { 0.0 });
+        let row = COPY + if self.has_window { COPY_WINDOW } else { 0.0 };
+        let left = if tile.fetches_boxes(self) { 0.0 } else { tile.rows as f64 * row };
         let right = if is_resident || is_pipelined { 0.0 } else { tile.columns as f64 * COPY };
         let barrier = if is_pipelined { RING_BARRIER } else { BARRIER };
         let latency = if is_resident { 0.0 } else { LATENCY / (tile.stages - 1) as f64 };
@@ -148,7 +154,8 @@ impl Problem {
         let (elements, epilogue) = ((tile.rows * tile.columns) as f64 / tile.split as f64, self.epilogue as f64);
         let in_thread = load.waves / tile.workers() as f64 * (THREAD_STORE + THREAD_EPILOGUE * epilogue);
         let store = if tile.unit == Unit::Warp { WARP_STORE } else { STORE };
-        elements * (load.blocks * (store + EPILOGUE * epilogue)).max(in_thread)
+        let deferred = tile.deferred_sums() as f64 / tile.sums() as f64 * (1.0 - 1.0 / load.waves);
+        elements * (load.blocks * (store + EPILOGUE * epilogue)).max(in_thread) * (1.0 - DEFERRED_SHARE * deferred)
     }
 }
 

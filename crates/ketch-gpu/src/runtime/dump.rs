@@ -28,6 +28,15 @@ pub fn dump(folder: &Path, layout: &Layout, compiler: &Compiler, code: &Code) ->
         Argument::Pointer { buffer, offset } => {
             json!({ "buffer": buffer.0, "name": layout.plan.buffers[buffer.0].name, "offset": offset })
         }
+        Argument::Boxes(matrix, box_rows) => json!({
+            "buffer": matrix.buffer.0,
+            "name": layout.plan.buffers[matrix.buffer.0].name,
+            "offset": matrix.offset,
+            "rows": matrix.rows.hint(),
+            "row_bytes": matrix.row_bytes,
+            "stride": matrix.stride,
+            "box_rows": box_rows,
+        }),
     };
     let launch = |&(stream, action): &(usize, Action)| {
         let Action::Run(index) = action else { return None };

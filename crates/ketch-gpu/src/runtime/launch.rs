@@ -1,6 +1,6 @@
 //! Turns a step into work for a stream, once its buffers have addresses.
 
-use ketch_device::{Access, Call, Function, Launch, Span, Stream};
+use ketch_device::{Access, BoxedMatrix, Call, Function, Launch, Span, Stream, TensorMap};
 use ketch_ir::Sizes;
 
 use super::program::Loaded;
@@ -38,7 +38,7 @@ impl<'a> Bound<'a> {
         let start = |region: &Region| addresses[region.buffer.0].wrapping_add(region.offset);
         Ok(match (&step.work, loaded) {
             (Work::Kernel(launch), Loaded::Kernel(function)) => {
-                Self::Kernel(BoundKernel::new(plan, step, launch, function, bindings))
+                Self::Kernel(BoundKernel::new(plan, step, launch, function, bindings)?)
             }
             (Work::Library(call), _) => Self::Library(call.bound(addresses)?),
             (&Work::Fill(byte), _) => Self::Fill { to: start(&step.writes[0]), byte, bytes: written() },
@@ -70,7 +70,13 @@ impl<'a> Bound<'a> {
 }
 
 impl<'a> BoundKernel<'a> {
-    fn new(plan: &Plan, step: &Step, launch: &plan::Launch, function: &'a Function, bindings: &Bindings) -> Self {
+    fn new(
+        plan: &Plan,
+        step: &Step,
+        launch: &plan::Launch,
+        function: &'a Function,
+        bindings: &Bindings,
+    ) -> Result<Self> {
         let Bindings { addresses, bytes, sizes } = bindings;
         let span = |access, region: &Region| {
             let Region { buffer, offset, run_bytes, stride, runs } = region.resized(plan, bytes);
@@ -82,26 +88,16 @@ impl<'a> BoundKernel<'a> {
             footprint.push(span(if constant { Access::Constant } else { Access::Read }, region));
         }
         footprint.extend(step.writes.iter().map(|region| span(Access::Write, region)));
-        let mut arguments = Vec::new();
-        for argument in &launch.arguments {
-            arguments.push(match *argument {
-                Argument::Size(ref size) => sizes.of(size) as u64,
-                Argument::Pointer { buffer, offset } => {
-                    // These cannot race, so a step need not list them.
-                    let (address, buffer) = (addresses[buffer.0], &plan.buffers[buffer.0]);
-                    match buffer.kind {
-                        BufferKind::Constant(_) => {
-                            footprint.push(Span::contiguous(Access::Constant, address, buffer.bytes))
-                        }
-                        BufferKind::Status => {
-                            footprint.push(Span::contiguous(Access::Write, address, size_of::<u32>()))
-                        }
-                        _ => {}
-                    }
-                    address.wrapping_add(offset) as u64
-                }
-            });
+        for buffer in launch.arguments.iter().filter_map(Argument::buffer) {
+            // These cannot race, so a step need not list them.
+            let (address, buffer) = (addresses[buffer.0], &plan.buffers[buffer.0]);
+            match buffer.kind {
+                BufferKind::Constant(_) => footprint.push(Span::contiguous(Access::Constant, address, buffer.bytes)),
+                BufferKind::Status => footprint.push(Span::contiguous(Access::Write, address, size_of::<u32>())),
+                _ => {}
+            }
         }
+        let arguments = words(&launch.arguments, function, bindings)?;
         let launch = Launch {
             function,
             grid: launch.grid.each_ref().map(|size| sizes.of(size).max(0) as usize),
@@ -112,10 +108,33 @@ impl<'a> BoundKernel<'a> {
             arguments: &[],
             footprint: &[],
         };
-        Self { launch, arguments, footprint }
+        Ok(Self { launch, arguments, footprint })
     }
 
     pub fn launch(&self) -> Launch<'_> {
         Launch { arguments: &self.arguments, footprint: &self.footprint, ..self.launch }
     }
+}
+
+/// The arguments as their struct lies in memory.
+fn words(
+    arguments: &[Argument],
+    function: &Function,
+    Bindings { addresses, sizes, .. }: &Bindings,
+) -> Result<Vec<u64>> {
+    let (mut words, mut alignment) = (Vec::new(), 1);
+    for argument in arguments {
+        match *argument {
+            Argument::Size(ref size) => words.push(sizes.of(size) as u64),
+            Argument::Pointer { buffer, offset } => words.push(addresses[buffer.0].wrapping_add(offset) as u64),
+            Argument::Boxes(plan::Matrix { buffer, offset, ref rows, row_bytes, stride }, box_rows) => {
+                let (address, rows) = (addresses[buffer.0].wrapping_add(offset), sizes.of(rows).max(1) as usize);
+                alignment = align_of::<TensorMap>() / size_of::<u64>();
+                words.resize(words.len().next_multiple_of(alignment), 0);
+                words.extend(function.tensor_map(&BoxedMatrix { address, rows, row_bytes, stride, box_rows })?.0);
+            }
+        }
+    }
+    words.resize(words.len().next_multiple_of(alignment), 0);
+    Ok(words)
 }

@@ -33,6 +33,7 @@ fn differs(step: &Step, before: &Bindings, after: &Bindings) -> bool {
     let changes = |argument| match argument {
         &Argument::Pointer { buffer, .. } => moves(buffer.0),
         Argument::Size(size) => resizes(size),
+        Argument::Boxes(matrix, _) => moves(matrix.buffer.0) || resizes(&matrix.rows),
     };
     step.reads.iter().chain(&step.writes).any(|region| moves(region.buffer.0))
         || step.launch().is_some_and(|launch| launch.arguments.iter().any(changes) || launch.grid.iter().any(resizes))

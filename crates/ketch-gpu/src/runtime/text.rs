@@ -30,6 +30,9 @@ impl Display for Argument {
             Self::Pointer { buffer, offset: 0 } => write!(f, "{buffer}"),
             Self::Pointer { buffer, offset } => write!(f, "{buffer}+{offset}"),
             Self::Size(size) => write!(f, "{size}"),
+            Self::Boxes(matrix, box_rows) => {
+                write!(f, "{}+{} in boxes of {box_rows} rows", matrix.buffer, matrix.offset)
+            }
         }
     }
 }

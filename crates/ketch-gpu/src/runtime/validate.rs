@@ -4,7 +4,7 @@ use ketch_ir::TensorType;
 
 use super::overlap::end;
 use super::{Error, Result};
-use crate::plan::{Argument, BufferKind, Plan, Region, Step, Work};
+use crate::plan::{BufferKind, Plan, Region, Step, Work};
 
 pub fn plan(plan: &Plan) -> Result<()> {
     for buffer in &plan.buffers {
@@ -55,7 +55,7 @@ pub fn step(plan: &Plan, step: &Step) -> Result<()> {
     let fits = match (&step.work, step.reads.as_slice(), step.writes.as_slice()) {
         (Work::Kernel(launch), reads, writes) => {
             for argument in &launch.arguments {
-                if matches!(argument, Argument::Pointer { buffer, .. } if buffer.0 >= plan.buffers.len()) {
+                if argument.buffer().is_some_and(|buffer| buffer.0 >= plan.buffers.len()) {
                     return wrong(format!("takes {argument}, which is no buffer"));
                 }
             }

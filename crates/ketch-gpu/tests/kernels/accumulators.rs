@@ -5,12 +5,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use ketch_device::{Arch, Request, nvrtc_ptx};
+use ketch_device::{Request, nvrtc_ptx};
 use ketch_gpu::plan::Step;
-use ketch_gpu::{Precision, Settings, lower_with_rivals};
+use ketch_gpu::{Settings, lower_with_rivals};
 use ketch_testing::Case;
 use rayon::prelude::*;
 
+use crate::hopper::{many_tiles, small_hopper};
 use crate::integers::integer_layers;
 use crate::layers::{FULL_TILES, LAYERS, layer};
 use crate::optimized;
@@ -52,10 +53,13 @@ fn lost_sums(ptx: &str) -> (usize, Vec<String>) {
 
 /// Checks the rivals that are `wanted` and every `stride`th other one, or all of them with `KETCH_EXHAUSTIVE` set.
 fn check(case: &Case, stride: usize, wanted: impl Fn(&str) -> bool) {
+    check_for(&Settings { multiprocessors: 132, ..small_hopper() }, case, stride, wanted);
+}
+
+fn check_for(settings: &Settings, case: &Case, stride: usize, wanted: impl Fn(&str) -> bool) {
     let stride = if std::env::var_os("KETCH_EXHAUSTIVE").is_some() { 1 } else { stride };
-    let arch: Arch = "sm_90a".parse().unwrap();
-    let settings = Settings { arch, multiprocessors: 132, precision: Precision::F16, libraries: Default::default() };
-    let choices = lower_with_rivals(&optimized(&case.graph), &settings, usize::MAX / 2).unwrap();
+    let arch = settings.arch;
+    let choices = lower_with_rivals(&optimized(&case.graph), settings, usize::MAX / 2).unwrap();
     let multiplies = |step: &&Step| {
         step.launch()
             .is_some_and(|launch| ["product", "product_pipelined", "attention"].contains(&&*launch.kernel.entry))
@@ -78,9 +82,14 @@ fn products_store_every_sum() {
     check(&layer(LAYERS[0]), 40, |_| false);
     check(&layer(LAYERS[3]), 80, |_| false);
     check(&integer_layers()[0], 80, |_| false);
+    check_for(&small_hopper(), &many_tiles(), 80, |name| name.contains("deferring"));
 }
 
 #[test]
 fn attention_uses_every_sum() {
-    check(&layer(LAYERS[7]), 2, |_| false);
+    // The keys fill every step, since the scores of absent ones are rightly dropped.
+    let text = r#"%q = input "q" : f16[1,2,128,64]
+        %y = attention %q, %q, %q scale=0.3 : f16[1,2,128,64]
+        output "y" = %y"#;
+    check(&layer(text), 2, |_| false);
 }

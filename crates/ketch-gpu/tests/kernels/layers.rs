@@ -5,10 +5,17 @@ use ketch_gpu::plan::Choices;
 use ketch_gpu::runtime::{self, Options};
 use ketch_gpu::{Precision, lower_with_rivals};
 use ketch_testing::Case;
+use rayon::prelude::*;
 
 use crate::{optimized, run_plan, settings, storage};
 
-on_every_device!(every_rival_is_right, tuning_keeps_the_results);
+on_every_device!(
+    every_convolution_is_right,
+    every_product_is_right,
+    every_attention_is_right,
+    every_rescaling_is_right,
+    tuning_keeps_the_results
+);
 
 /// A bias and a residual that are loaded in several batches, with every tile full.
 pub const FULL_TILES: &str = r#"
@@ -88,6 +95,12 @@ pub const LAYERS: &[&str] = &[
        %w = input "w" : f32[1100,21]
        %y = matmul %x, %w : f32[1,21]
        output "y" = %y"#,
+    // Heads wider than one of `wgmma`'s panels, which fill no second one.
+    r#"%q = input "q" : f16[1,1,70,80]
+       %k = input "k" : f16[1,1,300,80]
+       %v = input "v" : f16[1,1,300,104]
+       %y = attention %q, %k, %v scale=0.2 : f16[1,1,70,104]
+       output "y" = %y"#,
 ];
 
 pub fn layer(text: &str) -> Case {
@@ -98,24 +111,36 @@ fn choices(device: &Device, case: &Case, precision: Precision, rivals: usize) ->
     lower_with_rivals(&optimized(&case.graph), &settings(device, precision), rivals).unwrap()
 }
 
+fn every_convolution_is_right(device: &Device) {
+    check_layers_with(device, &["conv"]);
+}
+
+fn every_product_is_right(device: &Device) {
+    check_layers_with(device, &["matmul"]);
+}
+
+fn every_attention_is_right(device: &Device) {
+    check_layers_with(device, &["attention"]);
+}
+
+fn every_rescaling_is_right(device: &Device) {
+    check_layers_with(device, &["normalize", "softmax"]);
+}
+
 /// Tries every seventh rival, or all of them with `KETCH_EXHAUSTIVE` set.
-fn every_rival_is_right(device: &Device) {
+fn check_layers_with(device: &Device, primitives: &[&str]) {
     let stride = if std::env::var_os("KETCH_EXHAUSTIVE").is_some() { 1 } else { 7 };
-    for text in LAYERS {
+    let texts: Vec<_> = LAYERS.iter().filter(|text| primitives.iter().any(|name| text.contains(name))).collect();
+    assert!(!texts.is_empty());
+    for text in texts {
         for precision in [Precision::F32, Precision::F16].into_iter().skip(text.contains("f16").into()) {
             let case = layer(text).stored_as(storage(precision));
             let choices = choices(device, &case, precision, usize::MAX / 2);
             let most = choices.rivals.iter().map(Vec::len).max().unwrap();
-            let picks: Vec<_> = (0..=most).step_by(stride).collect();
-            rayon::scope(|scope| {
-                for &pick in &picks {
-                    let (case, choices) = (&case, &choices);
-                    scope.spawn(move |_| {
-                        let plan = choices.clone().picked(&vec![pick; choices.rivals.len()]);
-                        println!("{:?}", plan.steps.iter().map(|step| &step.name).collect::<Vec<_>>());
-                        case.check(|case| run_plan(device, plan, &case.inputs));
-                    });
-                }
+            (0..most + 1).into_par_iter().step_by(stride).with_max_len(1).for_each(|pick| {
+                let plan = choices.clone().picked(&vec![pick; choices.rivals.len()]);
+                println!("{:?}", plan.steps.iter().map(|step| &step.name).collect::<Vec<_>>());
+                case.check(|case| run_plan(device, plan, &case.inputs));
             });
         }
     }

@@ -15,6 +15,7 @@ macro_rules! on_every_device {
 mod accumulators;
 mod amd;
 mod decoding;
+mod hopper;
 mod integers;
 mod layers;
 mod libraries;

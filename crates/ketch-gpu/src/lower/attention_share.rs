@@ -1,0 +1,144 @@
+//! The ways in which `attention.cu` can cut up its work, and the time that each is expected to take.
+
+use std::fmt;
+
+use ketch_device::Arch;
+use ketch_ir::{Dim, Graph, Value};
+
+use super::tile::Unit;
+use crate::settings::Settings;
+
+/// Warps down and deep.
+const WARPS: &[(usize, usize)] =
+    &[(1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 4), (3, 4), (4, 1), (4, 2), (5, 2), (6, 2), (8, 1)];
+const WARPGROUPS: &[(usize, usize)] = &[(4, 1), (4, 2), (4, 4), (8, 1), (8, 2), (12, 1)];
+/// A warp's queries, and its keys in each step.
+const WARP_STEPS: &[(usize, usize)] = &[(16, 16), (16, 32), (16, 64), (16, 128), (32, 32), (32, 64)];
+const WARPGROUP_STEPS: &[(usize, usize)] = &[(16, 32), (16, 64), (16, 128)];
+
+/// A block's share of the work. `running_softmax.cuh` explains the terms.
+#[derive(Clone, Copy, Debug)]
+pub struct Share {
+    arch: Arch,
+    pub unit: Unit,
+    pub warps_down: usize,
+    pub warp_queries: usize,
+    pub warps_deep: usize,
+    pub warp_keys: usize,
+}
+
+pub struct Sizes {
+    pub heads: Dim,
+    pub queries: Dim,
+    pub keys: Dim,
+    pub key_size: usize,
+    pub value_size: usize,
+}
+
+impl Share {
+    pub fn threads(&self) -> usize {
+        self.arch.lanes() * self.warps_down * self.warps_deep
+    }
+
+    pub fn blocks(&self, sizes: &Sizes) -> Dim {
+        &sizes.heads * sizes.queries.ceil_div(self.warps_down * self.warp_queries)
+    }
+
+    /// A key's or value's size, as the matrix instruction needs it.
+    pub fn padded(&self, size: usize) -> usize {
+        size.next_multiple_of(if self.unit == Unit::Warpgroup { 64 } else { 16 })
+    }
+
+    pub fn shared_bytes(&self, sizes: &Sizes) -> usize {
+        let spare = if self.unit == Unit::Warp { 8 } else { 0 };
+        let [key_pitch, value_pitch] = [sizes.key_size, sizes.value_size].map(|size| self.padded(size) + spare);
+        let (queries, keys) = (self.warps_down * self.warp_queries, self.warps_deep * self.warp_keys);
+        let stages = if sizes.keys.as_fixed().is_some_and(|all| all as usize <= keys) { 1 } else { 2 };
+        (2 * (queries * key_pitch + stages * keys * (key_pitch + value_pitch)))
+            .max(4 * self.warps_deep * queries * (self.padded(sizes.value_size) + 8))
+    }
+
+    /// The registers that a thread's queries, scores and results take.
+    fn registers(&self, sizes: &Sizes) -> usize {
+        if self.unit == Unit::Warpgroup {
+            return (self.padded(sizes.value_size) + self.warp_keys) / 2;
+        }
+        let [left, right] = self.arch.fragment_registers();
+        // Large fragments are loaded as they are needed, and the compiler keeps several in flight.
+        let queries = match left {
+            ..=4 => self.warp_queries * sizes.key_size * left / 256,
+            _ => self.warp_queries / 8 * left + 2 * right,
+        };
+        queries + self.warp_queries * (sizes.value_size + self.warp_keys) / self.arch.lanes()
+    }
+
+    /// The blocks that should share a multiprocessor, so that one's loads overlap another's arithmetic.
+    pub fn blocks_at_once(&self, sizes: &Sizes, settings: &Settings) -> usize {
+        let wanted = self.blocks(sizes).ceil_div(settings.multiprocessors).hint() as usize;
+        let by_memory = (settings.arch.shared_bytes_per_block() + 1024) / (self.shared_bytes(sizes) + 1024);
+        wanted.min(by_memory).min(65536 / ((self.registers(sizes) + 48) * self.threads())).clamp(1, 6)
+    }
+
+    /// Fitted by least squares to times that `--tune` logged on an H100. For AMD's GPUs, only the pace of
+    /// the arithmetic differs.
+    pub fn microseconds(&self, sizes: &Sizes, settings: &Settings) -> f64 {
+        let blocks = self.blocks(sizes).ceil_div(settings.multiprocessors).hint() as f64;
+        let waves = (blocks / self.blocks_at_once(sizes, settings) as f64).ceil();
+        let steps = sizes.keys.ceil_div(self.warps_deep * self.warp_keys).hint() as f64;
+        let (size, keys) = ((sizes.key_size + sizes.value_size) as f64, self.warp_keys as f64);
+        let warps = blocks * (self.warps_down * self.warps_deep) as f64;
+        // Cycles for one step of one warp, on its quarter of a multiprocessor.
+        let pace = self.arch.peak_multiply_adds().map_or(0.0029, |peak| 4.0 / peak as f64);
+        let scores = self.warp_queries as f64 * keys * (pace * size + 0.27);
+        let step = scores + keys * size * (0.004 + 0.02 / self.warps_down as f64) + 78.0;
+        let step = if self.unit == Unit::Warpgroup { step * 0.65 } else { step };
+        let loads = 0.053 * blocks * self.warps_deep as f64 * keys * size;
+        let join = 0.039 * warps * (self.warp_queries * sizes.value_size) as f64;
+        0.7 + (steps * (step * (warps / 4.0).max(1.1 * waves) + loads) + 2080.0 * waves + join) / 1750.0
+    }
+}
+
+impl Sizes {
+    pub fn of(graph: &Graph, inputs: &[Value]) -> Self {
+        let [queries, keys, values] = [0, 1, 2].map(|position| graph.shape(inputs[position]));
+        Self {
+            heads: &queries[0] * &queries[1],
+            queries: queries[2].clone(),
+            keys: keys[2].clone(),
+            key_size: keys[3].pin() as usize,
+            value_size: values[3].pin() as usize,
+        }
+    }
+
+    /// The shares that fit this GPU, the one expected to be quickest first.
+    pub fn shares(&self, settings: &Settings) -> Vec<Share> {
+        let arch = settings.arch;
+        let mut shares = Vec::new();
+        let mut offer = |unit, warps: &[(usize, usize)], steps: &[(usize, usize)]| {
+            for &(warps_down, warps_deep) in warps {
+                for &(warp_queries, warp_keys) in steps {
+                    shares.push(Share { arch, unit, warps_down, warp_queries, warps_deep, warp_keys });
+                }
+            }
+        };
+        offer(Unit::Warp, WARPS, WARP_STEPS);
+        if arch.has_warpgroup_matrices() {
+            offer(Unit::Warpgroup, WARPGROUPS, WARPGROUP_STEPS);
+        }
+        shares.retain(|share| {
+            let for_the_rest = if arch.is_amd() { 72 } else { 40 };
+            let registers = (65536 / share.threads()).min(255).saturating_sub(for_the_rest);
+            share.shared_bytes(self) <= arch.shared_bytes_per_block() && share.registers(self) <= registers
+        });
+        shares.sort_by(|a, b| a.microseconds(self, settings).total_cmp(&b.microseconds(self, settings)));
+        shares
+    }
+}
+
+impl fmt::Display for Share {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { warps_down, warp_queries, warps_deep, warp_keys, .. } = self;
+        let unit = if self.unit == Unit::Warp { "mma" } else { "wgmma" };
+        write!(f, "{unit} {warps_down}x{warp_queries} by {warps_deep}x{warp_keys}")
+    }
+}
