@@ -1,7 +1,7 @@
 //! A body, with what its nodes' meaning depends on.
 
 use crate::error::{ensure, invalid, unsupported};
-use crate::limits::Limit;
+use crate::limits::check_nesting;
 use crate::model::{Attribute, Body, Function, Node, Opsets};
 use crate::{Model, Result};
 
@@ -53,7 +53,7 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn subgraph(&self, body: &'a Body) -> Result<Self> {
-        Limit::Nesting.check(self.depth + 1, "the depth of subgraphs and functions")?;
+        check_nesting(self.depth + 1)?;
         Ok(Self { body, depth: self.depth + 1, ..self.clone() })
     }
 

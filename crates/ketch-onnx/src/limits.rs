@@ -70,10 +70,14 @@ pub(crate) fn check_tensor(dtype: DType, shape: &[usize]) -> Result<()> {
     Limit::TensorBytes.check(bytes, format_args!("a tensor of {dtype}{shape:?}"))
 }
 
+pub(crate) fn check_nesting(depth: usize) -> Result<()> {
+    Limit::Nesting.check(depth, "the depth of subgraphs and functions")
+}
+
 /// Refuses a model whose functions would expand too far, in time that is linear in the size of its file.
 pub(crate) fn check_expansion(model: &Model) -> Result<()> {
     let Expanded { nodes, depth } = expand(model, &model.body, 0, &mut HashMap::new())?;
-    Limit::Nesting.check(depth, "the depth of subgraphs and functions")?;
+    check_nesting(depth)?;
     Limit::Nodes.check(nodes, "the number of nodes")
 }
 
@@ -89,7 +93,7 @@ fn expand<'a>(
     level: usize,
     known: &mut HashMap<&'a Operator, Expanded>,
 ) -> Result<Expanded> {
-    Limit::Nesting.check(level, "the depth of subgraphs and functions")?;
+    check_nesting(level)?;
     let mut whole = Expanded { nodes: body.nodes.len(), depth: 0 };
     let mut include = |part: Expanded| {
         whole = Expanded { nodes: whole.nodes.saturating_add(part.nodes), depth: whole.depth.max(part.depth + 1) };
