@@ -96,10 +96,14 @@ def serialise_compile_time_benchmarks(lock: Path) -> None:
 
 def compiled(model: nn.Module, autotune: bool, before_running: Callable[[], None]) -> nn.Module:
     """torch.compile with Inductor, with a pause between compiling and running."""
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
 
+    # For the whole process, since tracing also asks whether weights are frozen.
+    config.freezing, config.max_autotune = True, autotune
+
     def backend(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., object]:
-        function = compile_fx(graph, examples, config_patches={"freezing": True, "max_autotune": autotune})
+        function = compile_fx(graph, examples)
 
         def run(*inputs: Tensor) -> object:
             before_running()

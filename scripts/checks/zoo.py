@@ -19,14 +19,17 @@ COLUMNS = (
     ("Error, float32", "fp32", "relative_l2", ".1e"),
     ("Error, float16", "fp16", "relative_l2", ".1e"),
     ("Ketch, ms", "bench", "median_ms", ".3f"),
-    ("Ketch tuned, ms", "tune", "median_ms", ".3f"),
+    ("Tuned, ms", "tune", "median_ms", ".3f"),
+    ("Tuned with no libraries, ms", "tune", "own_ms", ".3f"),
     ("PyTorch, ms", "pytorch", "median_ms", ".3f"),
     ("From host to host, ms", "bench", "host_to_host_ms", ".3f"),
     ("Pinned, ms", "bench", "pinned_ms", ".3f"),
     ("Kernels", "bench", "kernels", "d"),
     ("PyTorch's kernels", "pytorch", "kernels", "d"),
-    ("Compile, s", "bench", "compile_s", ".1f"),
-    ("Compile tuned, s", "tune", "compile_s", ".1f"),
+    ("Cold compile, s", "bench", "compile_s", ".1f"),
+    ("Warm compile, s", "bench", "warm_s", ".2f"),
+    ("Tuning, s", "tune", "compile_s", ".0f"),
+    ("Error when tuned", "tune", "relative_l2", ".1e"),
 )
 # What each stage measured of each case that passed it.
 Results = dict[str, dict[str, dict[str, Any]]]
@@ -56,18 +59,30 @@ def check_answers(tally: Tally, ketch: Ketch, cases: list[Path], stage: str, res
                 results[stage][name] = {"relative_l2": error.result()}
 
 
+def time_case(ketch: Ketch, case: Path, stage: str, cache: dict[str, str]) -> dict[str, Any]:
+    """The first run finds the cache empty, and the others use what it left there."""
+
+    def bench(*options: str) -> dict[str, Any]:
+        model, inputs = case / "model.onnx", case / "test_data_set_0"
+        return ketch.json(
+            "bench", model, "--input-dir", inputs, "--target", "cuda", "--fp16", *options, environment=cache
+        )
+
+    if stage == "bench":
+        return bench() | {"warm_s": bench("--runs", "1")["compile_s"]}
+    return bench("--tune") | {
+        # Tuning picks other kernels than those already checked.
+        "relative_l2": ketch.test(case, "--target", "cuda", "--tune", *TOLERANCES["fp16"], environment=cache),
+        "own_ms": bench("--tune", "--libraries", "never")["median_ms"],
+    }
+
+
 def time_ketch(tally: Tally, ketch: Ketch, cases: list[Path], stage: str, results: Results) -> None:
-    options = ["--target", "cuda", "--fp16", *(["--tune"] if stage == "tune" else [])]
     for case in cases:
         with tally.attempt(f"{stage} {case.name}"), tempfile.TemporaryDirectory() as empty:
-            cache = {"KETCH_CACHE": empty}
-            model, inputs = case / "model.onnx", case / "test_data_set_0"
-            result = ketch.json("bench", model, "--input-dir", inputs, *options, environment=cache)
-            if stage == "tune":
-                # Tuning picks other kernels than those already checked; the cache holds its choices.
-                ketch.test(case, "--target", "cuda", "--tune", *TOLERANCES["fp16"], environment=cache)
-            results[stage][case.name] = result
-            tally.succeed(f"{stage} {case.name}: {result['median_ms']:.3f} ms, compiled in {result['compile_s']:.1f} s")
+            result = results[stage][case.name] = time_case(ketch, case, stage, {"KETCH_CACHE": empty})
+            cells = (f"{heading} {result[key]:{style}}" for heading, own, key, style in COLUMNS if own == stage)
+            tally.succeed(f"{stage} {case.name}: {'; '.join(cells)}")
 
 
 def time_pytorch(tally: Tally, cases: list[Path], results: Results) -> None:
