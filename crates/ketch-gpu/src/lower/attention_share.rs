@@ -6,6 +6,7 @@ use ketch_device::Arch;
 use ketch_ir::{Dim, Graph, Value};
 
 use super::tile::Unit;
+use super::tile_cost::CYCLES_PER_MICROSECOND;
 use crate::settings::Settings;
 
 /// Warps down and deep.
@@ -15,6 +16,26 @@ const WARPGROUPS: &[(usize, usize)] = &[(4, 1), (4, 2), (4, 4), (8, 1), (8, 2), 
 /// A warp's queries, and its keys in each step.
 const WARP_STEPS: &[(usize, usize)] = &[(16, 16), (16, 32), (16, 64), (16, 128), (32, 32), (32, 64)];
 const WARPGROUP_STEPS: &[(usize, usize)] = &[(16, 32), (16, 64), (16, 128)];
+
+// Cycles of one warp on its quarter of a multiprocessor, fitted as those in `tile_cost.rs` are. For AMD's GPUs, only
+// the pace of the arithmetic differs.
+const LAUNCH_MICROSECONDS: f64 = 0.7;
+const START: f64 = 2270.0;
+// For each multiply-add, and each score.
+const WARP_PACE: f64 = 0.00453;
+const WARPGROUP_PACE: f64 = 0.00244;
+const SCORE: f64 = 0.1;
+// For each element of a key or value: loading its fragment, copying it, and L2's supplying it.
+const FRAGMENT: f64 = 0.0054;
+const COPY: f64 = 0.00758;
+const CACHE: f64 = 0.057;
+// For each step.
+const STEP: f64 = 124.0;
+const WARPGROUP_STEP: f64 = 124.0;
+/// For each partial result.
+const JOIN: f64 = 0.0526;
+/// How much longer a warp takes with no other to fill its waits.
+const ALONE: f64 = 1.27;
 
 /// A block's share of the work. `running_softmax.cuh` explains the terms.
 #[derive(Clone, Copy, Debug)]
@@ -76,25 +97,27 @@ impl Share {
     pub fn blocks_at_once(&self, sizes: &Sizes, settings: &Settings) -> usize {
         let wanted = self.blocks(sizes).ceil_div(settings.multiprocessors).hint() as usize;
         let by_memory = (settings.arch.shared_bytes_per_block() + 1024) / (self.shared_bytes(sizes) + 1024);
-        wanted.min(by_memory).min(65536 / ((self.registers(sizes) + 48) * self.threads())).clamp(1, 6)
+        let for_the_rest = if self.unit == Unit::Warp { 48 } else { 32 };
+        wanted.min(by_memory).min(65536 / ((self.registers(sizes) + for_the_rest) * self.threads())).clamp(1, 6)
     }
 
-    /// Fitted by least squares to times that `--tune` logged on an H100. For AMD's GPUs, only the pace of
-    /// the arithmetic differs.
     pub fn microseconds(&self, sizes: &Sizes, settings: &Settings) -> f64 {
-        let blocks = self.blocks(sizes).ceil_div(settings.multiprocessors).hint() as f64;
-        let waves = (blocks / self.blocks_at_once(sizes, settings) as f64).ceil();
+        let average = self.blocks(sizes).hint() as f64 / settings.multiprocessors as f64;
+        let waves = (average.ceil() / self.blocks_at_once(sizes, settings) as f64).ceil();
+        let warps = average.ceil() * (self.warps_down * self.warps_deep) as f64;
         let steps = sizes.keys.ceil_div(self.warps_deep * self.warp_keys).hint() as f64;
-        let (size, keys) = ((sizes.key_size + sizes.value_size) as f64, self.warp_keys as f64);
-        let warps = blocks * (self.warps_down * self.warps_deep) as f64;
-        // Cycles for one step of one warp, on its quarter of a multiprocessor.
-        let pace = self.arch.peak_multiply_adds().map_or(0.0029, |peak| 4.0 / peak as f64);
-        let scores = self.warp_queries as f64 * keys * (pace * size + 0.27);
-        let step = scores + keys * size * (0.004 + 0.02 / self.warps_down as f64) + 78.0;
-        let step = if self.unit == Unit::Warpgroup { step * 0.65 } else { step };
-        let loads = 0.053 * blocks * self.warps_deep as f64 * keys * size;
-        let join = 0.039 * warps * (self.warp_queries * sizes.value_size) as f64;
-        0.7 + (steps * (step * (warps / 4.0).max(1.1 * waves) + loads) + 2080.0 * waves + join) / 1750.0
+        let [key_size, value_size] = [sizes.key_size, sizes.value_size].map(|size| self.padded(size) as f64);
+        let (queries, keys, size) = (self.warp_queries as f64, self.warp_keys as f64, key_size + value_size);
+        let (pace, fragment, fixed) = match self.unit {
+            Unit::Warp => (self.arch.peak_multiply_adds().map_or(WARP_PACE, |peak| 4.0 / peak as f64), FRAGMENT, STEP),
+            Unit::Warpgroup => (WARPGROUP_PACE, 0.0, WARPGROUP_STEP),
+        };
+        let step =
+            queries * keys * (pace * size + SCORE) + keys * size * (fragment + COPY / self.warps_down as f64) + fixed;
+        let loads = CACHE * average * self.warps_deep as f64 * keys * size;
+        let ends = START * waves + JOIN * warps * queries * value_size;
+        LAUNCH_MICROSECONDS
+            + (steps * (step * (warps / 4.0).max(ALONE * waves) + loads) + ends) / CYCLES_PER_MICROSECOND
     }
 }
 

@@ -23,6 +23,7 @@ mod suppress;
 mod team;
 mod tile;
 mod tile_cost;
+mod tile_search;
 mod update;
 
 use std::collections::{HashMap, HashSet};

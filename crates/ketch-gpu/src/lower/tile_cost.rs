@@ -11,53 +11,65 @@ use crate::settings::Settings;
 const SAMENESS: f64 = 0.15;
 
 // Nothing has been timed on an AMD GPU, so there the same figures serve, with its own pace of arithmetic and fragments.
-// Fitted by least squares to 3,500 times that `--tune` logged on an H100. They are in cycles unless their names say otherwise.
-const CYCLES_PER_MICROSECOND: f64 = 1750.0;
-const LAUNCH_MICROSECONDS: f64 = 0.901;
-const PIPELINE_START: f64 = 173.0;
-const START: f64 = 415.0;
+// Fitted by least squares to times that `--tune` logged on an H100, alone and inside plans, with most weight on the
+// differences among a step's quickest rivals. They are in cycles unless their names say otherwise.
+pub const CYCLES_PER_MICROSECOND: f64 = 1750.0;
+const LAUNCH_MICROSECONDS: f64 = 0.872;
+const START: f64 = 196.0;
+const PIPELINE_START: f64 = 125.0;
+const PAIRING: f64 = 353.0;
 /// Leaving no room for the next kernel to start early.
-const CROWDING: f64 = 652.0;
-/// Of a block's start and end, when another block on its multiprocessor is in its body.
-const HIDDEN_SHARE: f64 = 0.0932;
+const CROWDING: f64 = 158.0;
 
 // For each of a slab's rows and columns.
-const COPIED_ROW: f64 = 1.05;
-const COPIED_ROW_WINDOW: f64 = 0.402;
-const BOXED_ROW: f64 = 0.9;
-const COMPUTED_ROW: f64 = 4.29;
-const COMPUTED_ROW_ADDRESSES: f64 = 23.7;
-const COLUMN: f64 = 1.94;
-const SHARED_ROW: f64 = 1.09;
-/// Of the weights that are asked for before the wait.
-const EARLY_SHARE: f64 = 0.9;
-const PAIRED_SHARE: f64 = 0.713;
+const COPIED_ROW: f64 = 1.03;
+const COPIED_ROW_WINDOW: f64 = 0.71;
+const BOXED_ROW: f64 = 0.303;
+const COMPUTED_ROW: f64 = 7.22;
+const COMPUTED_ROW_ADDRESSES: f64 = 40.5;
+const COPIED_COLUMN: f64 = 1.96;
+const BULK_COLUMN: f64 = 0.545;
+const SHARED_ROW: f64 = 1.17;
+// The same, for a multiprocessor's share of all that L2 supplies.
+const CACHE_ROW: f64 = 2.34;
+const CACHE_COLUMN: f64 = 1.74;
+/// Weights that a block with no early start asks for ahead of its first rows.
+const QUEUED_COLUMN: f64 = 1.47;
+/// Weights that do not fit the stages, and so come from memory after the wait.
+const LATE_COLUMN: f64 = 0.352;
 
 // Cycles for every 2,048 multiply-adds.
 const WARP_PACE: f64 = 1.5;
-const WARPGROUP_PACE: f64 = 0.884;
+const WARPGROUP_PACE: f64 = 1.0;
 
 // For each copy that a thread issues, and each stage that it waits for.
-const COPY: f64 = 6.43;
-const COPY_WINDOW: f64 = 3.49;
-const BARRIER: f64 = 52.3;
-const RING_BARRIER: f64 = 140.0;
-const LATENCY: f64 = 614.0;
+const COPY: f64 = 4.31;
+const COPY_WINDOW: f64 = 1.35;
+const BARRIER: f64 = 88.6;
+const RING_BARRIER: f64 = 166.0;
+const LATENCY: f64 = 983.0;
+/// For each of a thread's sums in each slab, when its own warp issues the instructions.
+const WARP_STEP: f64 = 4.84;
 
-// For each exchange, and each sum in it.
-const BLOCK_EXCHANGE: f64 = 301.0;
-const BLOCK_EXCHANGE_SUM: f64 = 0.0446;
-const CLUSTER_EXCHANGE: f64 = 1470.0;
-const CLUSTER_EXCHANGE_SUM: f64 = 0.306;
+// For each exchange, each sum in it, and each block of its cluster.
+const BLOCK_EXCHANGE: f64 = 244.0;
+const BLOCK_EXCHANGE_SUM: f64 = 0.0649;
+const CLUSTER_EXCHANGE: f64 = 308.0;
+const CLUSTER_EXCHANGE_SUM: f64 = 0.415;
+const CLUSTER_BLOCK: f64 = 132.0;
 
 // For each result, and each instruction of its epilogue.
-const STORE: f64 = 0.101;
-const WARP_STORE: f64 = 0.117;
-const EPILOGUE: f64 = 0.00461;
+const STORE: f64 = 0.0821;
+const EPILOGUE: f64 = 0.0052;
 const THREAD_STORE: f64 = 2.0;
 const THREAD_EPILOGUE: f64 = 0.5;
-/// Of the deferred part, how much the next tile's multiplying hides.
-const DEFERRED_SHARE: f64 = 0.6;
+/// For each result, on top of that, once there are `CACHE_RESULTS`: enough to fill L2.
+const FAR_STORE: f64 = 0.22;
+const CACHE_RESULTS: f64 = 25e6;
+/// Of an epilogue, how much other blocks on its multiprocessor can hide.
+const OVERLAP_SHARE: f64 = 0.191;
+/// Of its deferred part, how much the next tile's multiplying hides.
+const DEFERRED_SHARE: f64 = 0.397;
 
 /// The work of the busiest multiprocessor.
 struct Load {
@@ -93,35 +105,58 @@ impl Problem {
         let room = tile.blocks_per_multiprocessor(self, settings) as f64;
         let load = Load { blocks, at_once: blocks.min(room), waves: (blocks / room).ceil() };
         // They overlap, but not perfectly.
-        let limits =
-            [self.loading(tile, &load), self.multiplying(tile, &load, settings), self.waiting(tile, &load, settings)];
+        let limits = [
+            self.supplying(tile, settings),
+            self.loading(tile, &load),
+            self.multiplying(tile, &load, settings),
+            self.waiting(tile, &load, settings),
+        ];
         let body = limits.iter().map(|cycles| cycles.powf(2.5)).sum::<f64>().powf(0.4);
         let starts = if tile.staying_clusters(self, settings).is_some() { 1.0 } else { load.waves };
-        let ends = self.storing(tile, &load)
-            + load.waves * exchanging(tile)
-            + starts * (START + if tile.loaders > 0 { PIPELINE_START } else { 0.0 });
-        let hidden = if load.at_once > 1.0 && load.waves > 1.0 { HIDDEN_SHARE * body.min(ends) } else { 0.0 };
+        let start =
+            START + if tile.loaders > 0 { PIPELINE_START } else { 0.0 } + if tile.paired { PAIRING } else { 0.0 };
+        let ends = self.storing(tile, &load) + load.waves * exchanging(tile, &load) + starts * start;
         let is_crowded = room < 2.0 * blocks && 2 * tile.blocks(self) > settings.multiprocessors;
-        LAUNCH_MICROSECONDS + (body + ends - hidden + if is_crowded { CROWDING } else { 0.0 }) / CYCLES_PER_MICROSECOND
+        let delays = self.awaiting_weights(tile, &load, settings) + if is_crowded { CROWDING } else { 0.0 };
+        LAUNCH_MICROSECONDS + (body + ends + delays) / CYCLES_PER_MICROSECOND
     }
 
     fn slabs(&self, tile: &Tile) -> f64 {
         (tile.steps(self) * tile.stage_slabs) as f64
     }
 
+    /// The slabs of weights that a block asks for before its wait.
+    fn early_slabs(&self, tile: &Tile) -> f64 {
+        if self.has_weights { self.slabs(tile).min((tile.stages * tile.stage_slabs) as f64) } else { 0.0 }
+    }
+
+    /// The whole GPU's reads of L2.
+    fn supplying(&self, tile: &Tile, settings: &Settings) -> f64 {
+        let rows = (self.rows * self.columns.div_ceil(tile.columns)) as f64;
+        let columns = (self.columns * self.rows.div_ceil(tile.rows)) as f64 * fetched_share(tile);
+        (self.batch * self.slabs) as f64 * (rows * CACHE_ROW + columns * CACHE_COLUMN) / settings.multiprocessors as f64
+    }
+
     /// Moving operands into shared memory.
     fn loading(&self, tile: &Tile, load: &Load) -> f64 {
-        let slabs = self.slabs(tile);
         let row = match self.computed_width {
             Some(1) if tile.loading_threads() == tile.rows => COMPUTED_ROW,
             Some(width) => COMPUTED_ROW + COMPUTED_ROW_ADDRESSES / width as f64,
             None if tile.fetches_boxes(self) => BOXED_ROW,
             None => COPIED_ROW + if self.has_window { COPIED_ROW_WINDOW } else { 0.0 },
         };
-        let first_slabs = slabs.min((tile.stages * tile.stage_slabs) as f64);
-        let early = if self.has_weights { first_slabs * load.at_once * EARLY_SHARE } else { 0.0 };
-        let column = COLUMN * if tile.paired { PAIRED_SHARE } else { 1.0 };
-        load.blocks * slabs * tile.rows as f64 * row + (load.blocks * slabs - early) * tile.columns as f64 * column
+        let column = if tile.loaders > 0 { BULK_COLUMN } else { COPIED_COLUMN };
+        let (slabs, early) = (load.blocks * self.slabs(tile), load.at_once * self.early_slabs(tile));
+        slabs * tile.rows as f64 * row + (slabs - early) * tile.columns as f64 * column
+    }
+
+    /// The weights that an early start does not hide, if the previous kernel takes as much room as this one.
+    fn awaiting_weights(&self, tile: &Tile, load: &Load, settings: &Settings) -> f64 {
+        let wanted = 2.0 * tile.blocks(self) as f64 / settings.multiprocessors as f64;
+        let unplaced = (wanted - tile.blocks_per_multiprocessor(self, settings) as f64).clamp(0.0, load.at_once);
+        let early = self.early_slabs(tile);
+        let late = if self.has_weights { self.slabs(tile) - early } else { 0.0 };
+        tile.columns as f64 * (unplaced * early * fetched_share(tile) * QUEUED_COLUMN + late * LATE_COLUMN)
     }
 
     /// The matrix units, or their reads of shared memory.
@@ -146,25 +181,33 @@ impl Problem {
         let barrier = if is_pipelined { RING_BARRIER } else { BARRIER };
         let latency = if is_resident { 0.0 } else { LATENCY / (tile.stages - 1) as f64 };
         let copies = self.slabs(tile) * 8.0 / tile.loading_threads() as f64 * (left + right);
-        load.waves * (copies + tile.steps(self) as f64 * (barrier + latency))
+        let products = if tile.unit == Unit::Warp { WARP_STEP * (tile.sums() / tile.warps_deep) as f64 } else { 0.0 };
+        load.waves * (copies + self.slabs(tile) * products + tile.steps(self) as f64 * (barrier + latency))
     }
 
     /// The epilogue, bound by the whole multiprocessor or by one thread.
     fn storing(&self, tile: &Tile, load: &Load) -> f64 {
         let (elements, epilogue) = ((tile.rows * tile.columns) as f64 / tile.split as f64, self.epilogue as f64);
         let in_thread = load.waves / tile.workers() as f64 * (THREAD_STORE + THREAD_EPILOGUE * epilogue);
-        let store = if tile.unit == Unit::Warp { WARP_STORE } else { STORE };
+        let far = ((self.batch * self.rows * self.columns) as f64 / CACHE_RESULTS).min(1.0);
+        let in_all = load.blocks * (STORE + FAR_STORE * far + EPILOGUE * epilogue);
         let deferred = tile.deferred_sums() as f64 / tile.sums() as f64 * (1.0 - 1.0 / load.waves);
-        elements * (load.blocks * (store + EPILOGUE * epilogue)).max(in_thread) * (1.0 - DEFERRED_SHARE * deferred)
+        let overlapped = if load.waves > 1.0 { 1.0 - 1.0 / load.at_once } else { 0.0 };
+        elements * in_all.max(in_thread) * (1.0 - DEFERRED_SHARE * deferred) * (1.0 - OVERLAP_SHARE * overlapped)
     }
 }
 
+/// Of a block's weights, those that it fetches itself.
+fn fetched_share(tile: &Tile) -> f64 {
+    if tile.paired { 0.5 } else { 1.0 }
+}
+
 /// Bringing a tile's partial sums together.
-fn exchanging(tile: &Tile) -> f64 {
+fn exchanging(tile: &Tile, load: &Load) -> f64 {
     let sums = (tile.rows * tile.columns * tile.warps_deep) as f64;
     match (tile.split, tile.warps_deep) {
         (1, 1) => 0.0,
         (1, _) => BLOCK_EXCHANGE + BLOCK_EXCHANGE_SUM * sums,
-        _ => CLUSTER_EXCHANGE + CLUSTER_EXCHANGE_SUM * sums,
+        _ => CLUSTER_EXCHANGE + CLUSTER_EXCHANGE_SUM * sums + CLUSTER_BLOCK * tile.split as f64 * load.blocks,
     }
 }
