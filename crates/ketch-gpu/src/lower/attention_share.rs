@@ -20,22 +20,22 @@ const WARPGROUP_STEPS: &[(usize, usize)] = &[(16, 32), (16, 64), (16, 128)];
 // Cycles of one warp on its quarter of a multiprocessor, fitted as those in `tile_cost.rs` are. For AMD's GPUs, only
 // the pace of the arithmetic differs.
 const LAUNCH_MICROSECONDS: f64 = 0.7;
-const START: f64 = 2270.0;
+const START: f64 = 2280.0;
 // For each multiply-add, and each score.
-const WARP_PACE: f64 = 0.00453;
-const WARPGROUP_PACE: f64 = 0.00244;
-const SCORE: f64 = 0.1;
+const WARP_PACE: f64 = 0.00417;
+const WARPGROUP_PACE: f64 = 0.00195;
+const SCORE: f64 = 0.169;
 // For each element of a key or value: loading its fragment, copying it, and L2's supplying it.
-const FRAGMENT: f64 = 0.0054;
-const COPY: f64 = 0.00758;
-const CACHE: f64 = 0.057;
+const FRAGMENT: f64 = 0.00468;
+const COPY: f64 = 0.00723;
+const CACHE: f64 = 0.0558;
 // For each step.
-const STEP: f64 = 124.0;
-const WARPGROUP_STEP: f64 = 124.0;
+const STEP: f64 = 115.0;
+const WARPGROUP_STEP: f64 = 120.0;
 /// For each partial result.
-const JOIN: f64 = 0.0526;
+const JOIN: f64 = 0.0511;
 /// How much longer a warp takes with no other to fill its waits.
-const ALONE: f64 = 1.27;
+const ALONE: f64 = 1.2;
 
 /// A block's share of the work. `running_softmax.cuh` explains the terms.
 #[derive(Clone, Copy, Debug)]

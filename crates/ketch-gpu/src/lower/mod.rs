@@ -37,8 +37,8 @@ use crate::memory::{Memory, Place};
 use crate::plan::{Choices, Plan, Step};
 use crate::settings::Settings;
 
-/// Rivals over all kinds of step. Compiling them is most of a tuning's time: about 35 s on 16 cores.
-const MOST_RIVALS: usize = 900;
+/// Rivals over all kinds of step. Compiling them is most of the minute that a tuning may take on 16 cores.
+const MOST_RIVALS: usize = 600;
 /// Rivals for each kind of step, however many kinds there are.
 const FEWEST_RIVALS: usize = 6;
 

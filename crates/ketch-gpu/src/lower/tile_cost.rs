@@ -14,62 +14,62 @@ const SAMENESS: f64 = 0.15;
 // Fitted by least squares to times that `--tune` logged on an H100, alone and inside plans, with most weight on the
 // differences among a step's quickest rivals. They are in cycles unless their names say otherwise.
 pub const CYCLES_PER_MICROSECOND: f64 = 1750.0;
-const LAUNCH_MICROSECONDS: f64 = 0.872;
-const START: f64 = 196.0;
-const PIPELINE_START: f64 = 125.0;
-const PAIRING: f64 = 353.0;
+const LAUNCH_MICROSECONDS: f64 = 0.937;
+const START: f64 = 183.0;
+const PIPELINE_START: f64 = 166.0;
+const PAIRING: f64 = 107.0;
 /// Leaving no room for the next kernel to start early.
-const CROWDING: f64 = 158.0;
+const CROWDING: f64 = 121.0;
 
 // For each of a slab's rows and columns.
-const COPIED_ROW: f64 = 1.03;
-const COPIED_ROW_WINDOW: f64 = 0.71;
-const BOXED_ROW: f64 = 0.303;
-const COMPUTED_ROW: f64 = 7.22;
-const COMPUTED_ROW_ADDRESSES: f64 = 40.5;
-const COPIED_COLUMN: f64 = 1.96;
-const BULK_COLUMN: f64 = 0.545;
-const SHARED_ROW: f64 = 1.17;
+const COPIED_ROW: f64 = 1.08;
+const COPIED_ROW_WINDOW: f64 = 0.742;
+const BOXED_ROW: f64 = 0.223;
+const COMPUTED_ROW: f64 = 2.57;
+const COMPUTED_ROW_ADDRESSES: f64 = 25.6;
+const COPIED_COLUMN: f64 = 2.2;
+const BULK_COLUMN: f64 = 0.385;
+const SHARED_ROW: f64 = 1.12;
 // The same, for a multiprocessor's share of all that L2 supplies.
-const CACHE_ROW: f64 = 2.34;
-const CACHE_COLUMN: f64 = 1.74;
+const CACHE_ROW: f64 = 1.99;
+const CACHE_COLUMN: f64 = 2.02;
 /// Weights that a block with no early start asks for ahead of its first rows.
-const QUEUED_COLUMN: f64 = 1.47;
-/// Weights that do not fit the stages, and so come from memory after the wait.
-const LATE_COLUMN: f64 = 0.352;
+const QUEUED_COLUMN: f64 = 0.674;
+/// On top of that, divided among the blocks that want the same weights.
+const QUEUED_OWN_COLUMN: f64 = 2.94;
 
 // Cycles for every 2,048 multiply-adds.
 const WARP_PACE: f64 = 1.5;
-const WARPGROUP_PACE: f64 = 1.0;
+const WARPGROUP_PACE: f64 = 0.934;
 
 // For each copy that a thread issues, and each stage that it waits for.
-const COPY: f64 = 4.31;
-const COPY_WINDOW: f64 = 1.35;
-const BARRIER: f64 = 88.6;
-const RING_BARRIER: f64 = 166.0;
-const LATENCY: f64 = 983.0;
+const COPY: f64 = 5.8;
+const COPY_WINDOW: f64 = 0.791;
+const BARRIER: f64 = 47.4;
+const RING_BARRIER: f64 = 165.0;
+const LATENCY: f64 = 1070.0;
 /// For each of a thread's sums in each slab, when its own warp issues the instructions.
-const WARP_STEP: f64 = 4.84;
+const WARP_STEP: f64 = 4.53;
 
 // For each exchange, each sum in it, and each block of its cluster.
-const BLOCK_EXCHANGE: f64 = 244.0;
-const BLOCK_EXCHANGE_SUM: f64 = 0.0649;
-const CLUSTER_EXCHANGE: f64 = 308.0;
-const CLUSTER_EXCHANGE_SUM: f64 = 0.415;
-const CLUSTER_BLOCK: f64 = 132.0;
+const BLOCK_EXCHANGE: f64 = 21.4;
+const BLOCK_EXCHANGE_SUM: f64 = 0.0824;
+const CLUSTER_EXCHANGE: f64 = 134.0;
+const CLUSTER_EXCHANGE_SUM: f64 = 0.435;
+const CLUSTER_BLOCK: f64 = 117.0;
 
 // For each result, and each instruction of its epilogue.
-const STORE: f64 = 0.0821;
-const EPILOGUE: f64 = 0.0052;
+const STORE: f64 = 0.116;
+const EPILOGUE: f64 = 0.00416;
 const THREAD_STORE: f64 = 2.0;
 const THREAD_EPILOGUE: f64 = 0.5;
 /// For each result, on top of that, once there are `CACHE_RESULTS`: enough to fill L2.
-const FAR_STORE: f64 = 0.22;
+const FAR_STORE: f64 = 0.199;
 const CACHE_RESULTS: f64 = 25e6;
 /// Of an epilogue, how much other blocks on its multiprocessor can hide.
-const OVERLAP_SHARE: f64 = 0.191;
+const OVERLAP_SHARE: f64 = 0.254;
 /// Of its deferred part, how much the next tile's multiplying hides.
-const DEFERRED_SHARE: f64 = 0.397;
+const DEFERRED_SHARE: f64 = 0.685;
 
 /// The work of the busiest multiprocessor.
 struct Load {
@@ -154,9 +154,8 @@ impl Problem {
     fn awaiting_weights(&self, tile: &Tile, load: &Load, settings: &Settings) -> f64 {
         let wanted = 2.0 * tile.blocks(self) as f64 / settings.multiprocessors as f64;
         let unplaced = (wanted - tile.blocks_per_multiprocessor(self, settings) as f64).clamp(0.0, load.at_once);
-        let early = self.early_slabs(tile);
-        let late = if self.has_weights { self.slabs(tile) - early } else { 0.0 };
-        tile.columns as f64 * (unplaced * early * fetched_share(tile) * QUEUED_COLUMN + late * LATE_COLUMN)
+        let column = QUEUED_COLUMN + QUEUED_OWN_COLUMN / self.rows.div_ceil(tile.rows).max(1) as f64;
+        unplaced * self.early_slabs(tile) * tile.columns as f64 * fetched_share(tile) * column
     }
 
     /// The matrix units, or their reads of shared memory.
