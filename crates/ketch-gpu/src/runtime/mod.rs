@@ -13,6 +13,7 @@ mod copiers;
 mod dump;
 mod early;
 mod error;
+mod finals;
 mod host;
 mod instance;
 mod launch;

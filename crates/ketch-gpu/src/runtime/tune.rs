@@ -15,11 +15,9 @@ use super::program::{Loaded, load};
 use super::sample::Sample;
 use super::select::Selector;
 use super::stepping::Stepper;
-use super::{Error, Options, Program, Progress, Result, select};
+use super::{Error, Options, Program, Progress, Result, finals, select};
 use crate::plan::{Choices, Plan, Port, Step, Work};
 
-/// Rivals of each kind of step that are timed inside the plan.
-const FINALISTS: usize = 12;
 /// A measurement repeats its work for about this long.
 const SPAN: Duration = Duration::from_micros(120);
 const PLAN_SPAN: Duration = Duration::from_micros(800);
@@ -200,31 +198,14 @@ impl<'a> Tuner<'a> {
                 self.instance.run_step(step, &self.functions[kind][0])?;
             }
         }
-        let mut picks: Vec<_> = rankings.iter().map(|ranking| ranking[0]).collect();
-        let copies = copies_for(self.time_plan(&picks, 1)?, PLAN_SPAN);
-        for (kind, ranking) in rankings.iter().enumerate().filter(|(_, ranking)| ranking.len() > 1) {
-            picks[kind] = self.best_in_plan(kind, ranking, &picks, copies)?;
-        }
-        Ok(self.kind_of.iter().map(|&kind| picks[kind]).collect())
-    }
-
-    /// Of a kind's quickest candidates and the cost model's own, the one with which the whole plan is quickest.
-    fn best_in_plan(&self, kind: usize, ranking: &[usize], picks: &[usize], copies: usize) -> Result<usize> {
-        let is_finalist = |&(rank, &candidate): &(usize, &usize)| rank < FINALISTS || candidate == 0;
-        let finalists = ranking.iter().enumerate().filter(is_finalist);
-        let mut totals: Vec<_> = finalists.map(|(_, &candidate)| (Duration::ZERO, candidate)).collect();
-        let mut picks = picks.to_vec();
-        // There and back, so that none gains from the clock's drifting as the GPU nears its limit of power.
-        for position in (0..totals.len()).chain((0..totals.len()).rev()) {
-            picks[kind] = totals[position].1;
-            totals[position].0 += self.time_plan(&picks, copies)?;
-        }
-        for &(total, candidate) in &totals {
-            let (steps, microseconds) = (&self.kinds[kind], total.as_secs_f64() * 1e6 / 2.0);
+        let copies = copies_for(self.time_plan(&vec![0; rankings.len()], 1)?, PLAN_SPAN);
+        let report = |kind: usize, candidate, time: Duration| {
+            let (steps, microseconds) = (&self.kinds[kind], time.as_secs_f64() * 1e6);
             let name = &self.choices.candidate(steps[0], candidate).name;
             tracing::trace!("in the plan: {microseconds:.2} us with {} of {name}", steps.len());
-        }
-        Ok(totals.into_iter().min().map_or(0, |(_, candidate)| candidate))
+        };
+        let picks = finals::winners(&rankings, &|picks| self.time_plan(picks, copies), &report)?;
+        Ok(self.kind_of.iter().map(|&kind| picks[kind]).collect())
     }
 
     /// A step's candidates, the quickest first.
