@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use crate::api::{Error, OrtGraph, OrtNode, OrtValueInfo, Result};
 use crate::graph::Type;
 use crate::partition::{Vertex, parts};
+use crate::provider::NAME;
 use crate::versions;
 
 const MIXING: &str = "ONNX Runtime 1.23.2 is needed to share a graph";
@@ -15,6 +16,8 @@ pub struct Claim<'a> {
     pub parts: Vec<Vec<&'a OrtNode>>,
     /// The nodes that ONNX Runtime keeps, under the reason.
     pub left: BTreeMap<String, Vec<String>>,
+    /// Whether any node is not Ketch's.
+    pub is_shared: bool,
 }
 
 /// `has_compiled` says whether an earlier claim in the session was taken.
@@ -47,14 +50,16 @@ pub fn claim(graph: &OrtGraph, has_compiled: bool) -> Result<Claim<'_>> {
         }
     };
     let (mut grouped, mut left) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    let mut is_shared = false;
     for ((node, part), reason) in nodes.into_iter().zip(assigned).zip(reasons) {
+        is_shared |= reason.is_some() && node.provider()?.as_bytes() != NAME.to_bytes();
         match reason {
             None => grouped.entry(part).or_default().push(node),
             Some(reason) if node.provider()?.is_empty() => left.entry(reason).or_default().push(label(node)?),
             Some(_) => {}
         }
     }
-    Ok(Claim { parts: grouped.into_values().collect(), left })
+    Ok(Claim { parts: grouped.into_values().collect(), left, is_shared })
 }
 
 fn leave_all(reasons: &mut [Option<String>], reason: &str) {

@@ -49,8 +49,7 @@ fn upload(device: &Device, bytes: &[u8], place: Entry<'_, usize, Buffer>) -> ket
         Entry::Occupied(kept) if kept.get().len() >= bytes.len() => kept,
         place => place.insert_entry(device.allocate(MemoryKind::Device, bytes.len().next_power_of_two())?),
     };
-    // SAFETY: only this worker's runs use the buffer, and the last has ended.
-    unsafe { device.write_all(&[(buffer.get(), bytes)]) }
+    device.write_all(&[(buffer.get(), bytes)])
 }
 
 /// Whether ONNX Runtime may be able to do what Ketch could not.
@@ -144,11 +143,12 @@ impl Part {
                 // SAFETY: as above.
                 upload(stream.device(), unsafe { value.span()?.lend() }.as_ref(), uploads.entry(at))?;
             }
-            borrowed.push((!is_on_host).then(|| borrow(value)).transpose()?);
+            // SAFETY: as above.
+            borrowed.push((!is_on_host).then(|| unsafe { self.gpus.source(stream.device(), value) }).transpose()?);
         }
         let views = values.iter().zip(&borrowed).enumerate().map(|(at, (value, buffer))| {
             let (dtype, shape) = value.dtype_and_shape()?;
-            Ok(buffer.as_ref().unwrap_or_else(|| &uploads[&at]).view(dtype, &shape)?)
+            Ok(buffer.as_deref().unwrap_or_else(|| &uploads[&at]).view(dtype, &shape)?)
         });
         let (views, mut failure) = (views.collect::<Result<Vec<_>>>()?, None);
         let outcome = session.run_with(stream, self.outline.inputs.iter().zip(&views), |position, dtype, shape| {

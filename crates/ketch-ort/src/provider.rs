@@ -23,6 +23,8 @@ pub struct Provider {
     log: Log,
     report: Mutex<Report>,
     has_compiled: AtomicBool,
+    /// Whether another provider may read what is copied to the GPU.
+    is_shared: AtomicBool,
 }
 
 type Handle = Exported<OrtEp, Provider>;
@@ -37,9 +39,11 @@ impl Provider {
             Compile: Some(compile),
             ReleaseNodeComputeInfos: Some(release_parts),
             OnRunStart: Some(start_run),
+            OnRunEnd: Some(end_run),
             ..OrtEp::default()
         };
-        Handle::give(callbacks, Self { settings, gpus, gpu, log, report: Mutex::default(), has_compiled: false.into() })
+        let (report, has_compiled, is_shared) = Default::default();
+        Handle::give(callbacks, Self { settings, gpus, gpu, log, report, has_compiled, is_shared })
     }
 
     /// # Safety
@@ -69,6 +73,7 @@ unsafe extern "C" fn capability(
     let options = OrtNodeFusionOptions { ort_version_supported: VERSION, drop_constant_initializers: true };
     answer(|| {
         let claim = claim(graph, provider.has_compiled.load(Ordering::Relaxed))?;
+        provider.is_shared.fetch_or(claim.is_shared, Ordering::Relaxed);
         provider.report().note(graph.outputs()?.into_iter().map(OrtValueInfo::name).collect::<Result<_>>()?, &claim);
         let fuse = runtime().ep.EpGraphSupportInfo_AddNodesToFuse();
         // SAFETY: the nodes are the graph's, and a reference is a pointer.
@@ -115,6 +120,15 @@ unsafe extern "C" fn start_run(this: *mut OrtEp, _: *const OrtRunOptions) -> Sta
     // SAFETY: ONNX Runtime passes back what it was given.
     let provider = unsafe { Handle::get(this) };
     provider.log.during(|| provider.report().say_all());
+    if !provider.is_shared.load(Ordering::Relaxed) {
+        provider.gpus.arrivals.begin_run();
+    }
+    Status::default()
+}
+
+unsafe extern "C" fn end_run(this: *mut OrtEp, _: *const OrtRunOptions, _synchronizes: bool) -> Status {
+    // SAFETY: ONNX Runtime passes back what it was given.
+    unsafe { Handle::get(this) }.gpus.arrivals.end_run();
     Status::default()
 }
 

@@ -212,6 +212,7 @@ callbacks! { OrtEp {
     ShouldConvertDataLayoutForOp(*mut OrtEp, *const c_char, *const c_char, c_int, *mut c_int) -> Status;
     SetDynamicOptions(*mut OrtEp, *const *const c_char, *const *const c_char, usize) -> Status;
     OnRunStart(*mut OrtEp, *const OrtRunOptions) -> Status;
+    OnRunEnd(*mut OrtEp, *const OrtRunOptions, bool) -> Status;
 }}
 
 callbacks! { OrtNodeComputeInfo {

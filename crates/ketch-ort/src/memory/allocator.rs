@@ -52,7 +52,10 @@ unsafe extern "C" fn allocate(this: *mut OrtAllocator, bytes: usize) -> *mut c_v
 unsafe extern "C" fn free(this: *mut OrtAllocator, start: *mut c_void) {
     // SAFETY: as above.
     let allocator = unsafe { Handle::get(this) };
-    _ = panic::catch_unwind(AssertUnwindSafe(|| allocator.pool().give_back(start.cast())));
+    _ = panic::catch_unwind(AssertUnwindSafe(|| {
+        allocator.gpus.arrivals.finish(start.cast());
+        allocator.pool().give_back(start.cast());
+    }));
 }
 
 unsafe extern "C" fn info(this: *const OrtAllocator) -> *const OrtMemoryInfo {

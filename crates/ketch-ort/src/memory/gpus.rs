@@ -1,11 +1,12 @@
 //! The GPUs of one vendor, each opened when it is first used.
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use ketch::memory::{Buffer, Device};
 use ketch::{DType, Options, Target, Tensor};
 
+use super::arrivals::Arrivals;
 use crate::api::*;
 use crate::values::Span;
 
@@ -17,6 +18,7 @@ const AMD: u32 = 0x1002;
 pub struct Gpus {
     target: Target,
     all: Vec<Gpu>,
+    pub arrivals: Arrivals,
 }
 
 struct Gpu {
@@ -26,7 +28,7 @@ struct Gpu {
 
 impl Gpus {
     pub fn new(target: Target, count: usize) -> Result<Self> {
-        let mut gpus = Self { target, all: Vec::new() };
+        let mut gpus = Self { target, all: Vec::new(), arrivals: Arrivals::default() };
         let (create, kind, vendor) = (api().CreateMemoryInfo_V2(), OrtMemoryInfoDeviceType_GPU, gpus.vendor());
         for number in (0..).take(count) {
             // SAFETY: it copies the name. An alignment of zero is ONNX Runtime's default.
@@ -104,6 +106,15 @@ impl Gpus {
         number.map(|number| self.device(number)).transpose()
     }
 
+    /// As [`borrow`], for reading a tensor that may still be arriving.
+    ///
+    /// # Safety
+    /// As [`borrow`].
+    pub unsafe fn source(&self, device: &Device, value: &OrtValue) -> Result<Arc<Buffer>> {
+        // SAFETY: the caller's promise.
+        self.arrivals.at(value.span()?.start).map_or_else(|| unsafe { borrow(device, value) }.map(Arc::new), Ok)
+    }
+
     /// A tensor on the host, which is the value's own memory if that is there.
     ///
     /// # Safety
@@ -113,7 +124,7 @@ impl Gpus {
         // SAFETY: the caller's promise.
         unsafe {
             Ok(match self.holder(value)? {
-                Some(device) => borrow(device, value)?.view(dtype, &shape)?.to_tensor()?,
+                Some(device) => self.source(device, value)?.view(dtype, &shape)?.to_tensor()?,
                 None => Tensor::from_owner(dtype, &shape, value.span()?.lend())?,
             })
         }
@@ -129,7 +140,10 @@ impl Gpus {
         unsafe {
             match self.holder(value)? {
                 _ if bytes.is_empty() => {}
-                Some(device) => device.write_all(&[(&borrow(device, value)?, bytes)])?,
+                Some(device) => {
+                    let buffer = borrow(device, value)?;
+                    device.write_all(&[(&buffer, bytes)]).and_then(|()| buffer.synchronize())?;
+                }
                 None => span.start.copy_from(bytes.as_ptr(), bytes.len()),
             }
         }
@@ -151,14 +165,14 @@ impl Gpus {
                     _ if bytes == 0 || source.start == start => {}
                     (None, None) => start.copy_from(source.start, bytes),
                     (None, Some(gpu)) => uploads.push((borrow(gpu, to)?, from_raw_parts(source.start, bytes))),
-                    (Some(gpu), None) => downloads.push((borrow(gpu, from)?, from_raw_parts_mut(start, bytes))),
+                    (Some(gpu), None) => downloads.push((self.source(gpu, from)?, from_raw_parts_mut(start, bytes))),
                     (Some(gpu), Some(other)) if gpu == other => {
-                        let (from, to, stream) = (borrow(gpu, from)?, borrow(gpu, to)?, gpu.stream()?);
+                        let (from, to, stream) = (self.source(gpu, from)?, borrow(gpu, to)?, gpu.stream()?);
                         stream.copy([(&to.view(DType::U8, &[bytes])?, &from.view(DType::U8, &[bytes])?)])?;
                         stream.synchronize()?;
                     }
                     (Some(gpu), Some(_)) => {
-                        self.store(to, borrow(gpu, from)?.view(DType::U8, &[bytes])?.to_tensor()?.bytes())?;
+                        self.store(to, self.source(gpu, from)?.view(DType::U8, &[bytes])?.to_tensor()?.bytes())?;
                     }
                 }
             }
@@ -166,13 +180,12 @@ impl Gpus {
         // All that goes to or comes from one GPU takes a single wait.
         for same in uploads.chunk_by(|a, b| a.0.device() == b.0.device()) {
             let sources: Vec<_> = same.iter().map(|(buffer, bytes)| (buffer, *bytes)).collect();
-            // SAFETY: as above.
-            unsafe { same[0].0.device().write_all(&sources) }?;
+            same[0].0.device().write_all(&sources)?;
         }
+        uploads.into_iter().try_for_each(|(buffer, _)| self.arrivals.expect(buffer))?;
         for same in downloads.chunk_by_mut(|a, b| a.0.device() == b.0.device()) {
-            let mut destinations: Vec<_> = same.iter_mut().map(|(buffer, bytes)| (&*buffer, &mut **bytes)).collect();
-            // SAFETY: as above.
-            unsafe { destinations[0].0.device().read_all(&mut destinations) }?;
+            let mut destinations: Vec<_> = same.iter_mut().map(|(buffer, bytes)| (&**buffer, &mut **bytes)).collect();
+            destinations[0].0.device().read_all(&mut destinations)?;
         }
         Ok(())
     }

@@ -1,8 +1,9 @@
 //! The GPUs that the provider offers, and ONNX Runtime's tensors on them.
 //!
-//! Every copy and every run has ended when its call returns, so ONNX Runtime needs no streams.
+//! Every copy and every run has ended before anything but Ketch can use its memory, so ONNX Runtime needs no streams.
 
 mod allocator;
+mod arrivals;
 mod gpus;
 mod pool;
 mod transfer;

@@ -23,7 +23,7 @@ pub(super) struct Shared {
     /// For the calls that take no stream.
     pub queue: Queue,
     /// Those that are idle. There is one for each thread that has copied at once.
-    pub ferries: Mutex<Vec<Ferry>>,
+    pub ferries: Mutex<Vec<(Queue, Ferry)>>,
 }
 
 /// Where memory lies.
