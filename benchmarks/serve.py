@@ -89,9 +89,9 @@ def main(arguments: argparse.Namespace) -> list[str]:
     ]
     print(f"host_to_host_ms is {direct:.3f}, so the server adds {alone['median_ms'] - direct:.3f} ms")
     with serving(arguments, f"--max-batch={CLIENTS}") as server:
-        # The plans for batches are compiled in the background meanwhile.
-        for _ in range(3):
-            server.load(CLIENTS, part)
+        # The plans for batches are compiled meanwhile. More clients bring the largest batches, whose memory then stays.
+        for clients in (CLIENTS, CLIENTS, 4 * CLIENTS, CLIENTS):
+            server.load(clients, part)
         before = server.megabytes()
         parts = sorted((server.load(CLIENTS, part) for _ in range(PARTS)), key=lambda part: part["requests_a_second"])
         after, rows = server.megabytes(), server.metric("batch_rows_sum") / server.metric("batch_rows_count")

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-/// A caller often holds one run's outputs during the next.
+/// For each power of two. A caller often holds one run's outputs during the next.
 const MOST_SPARES: usize = 3;
 
 type Shelf = Mutex<Vec<Vec<u64>>>;
@@ -34,7 +34,11 @@ impl Drop for Words {
     fn drop(&mut self) {
         let Some(shelf) = self.home.upgrade() else { return };
         let mut shelf = shelf.lock().unwrap_or_else(PoisonError::into_inner);
-        shelf.truncate(MOST_SPARES - 1);
+        let class = |words: &Vec<u64>| words.capacity().next_power_of_two();
+        let mut alike = shelf.iter().enumerate().filter(|(_, spare)| class(spare) == class(&self.all));
+        if let Some((oldest, _)) = alike.nth(MOST_SPARES - 1) {
+            shelf.remove(oldest);
+        }
         shelf.insert(0, std::mem::take(&mut self.all));
     }
 }
@@ -42,8 +46,14 @@ impl Drop for Words {
 impl Spares {
     pub(crate) fn take(&self, count: usize) -> Option<Words> {
         let mut shelf = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let spare = shelf.iter().position(|spare| spare.len() == count).map(|position| shelf.remove(position));
-        let all = spare.or_else(|| bytemuck::try_zeroed_vec(count).ok())?;
+        let rounded = count.checked_next_power_of_two()?;
+        let mut all = match shelf.iter().position(|spare| (count..=rounded).contains(&spare.capacity())) {
+            Some(position) => shelf.remove(position),
+            // Sizes that keep changing are rounded up. Allocating each afresh would fragment the heap over a long run.
+            None if shelf.iter().any(|spare| spare.len() != count) => bytemuck::try_zeroed_vec(rounded).ok()?,
+            None => bytemuck::try_zeroed_vec(count).ok()?,
+        };
+        all.resize(count, 0);
         Some(Words { all, home: Arc::downgrade(&self.0) })
     }
 }
@@ -64,5 +74,15 @@ mod tests {
         assert_ne!(second.bytes().as_ptr(), address);
         drop(clone);
         assert_eq!(make().bytes_mut().as_ptr(), address);
+    }
+
+    #[test]
+    fn changing_sizes_share_a_few_allocations() {
+        let spares = Spares::default();
+        for count in (0..1000).map(|turn| turn * 37 % 1000 + 1) {
+            let words = spares.take(count).unwrap();
+            assert!(words.all.len() == count && words.all.capacity() < 2 * count);
+        }
+        assert_eq!(spares.0.lock().unwrap().len(), 11);
     }
 }

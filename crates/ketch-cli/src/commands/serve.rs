@@ -96,7 +96,8 @@ impl Serve {
             self.shapes.is_empty() || self.models.len() == 1,
             "--shape and --prepare are for one model: with several, save each as an engine that has its shapes"
         );
-        let options = self.shapes.added_to(self.compiling.options());
+        // Waking from a wait for the GPU can take as long as a small model's run.
+        let options = self.shapes.added_to(self.compiling.options()).spin(true);
         let devices = match &self.compiling.device {
             Some(numbers) => numbers.0.iter().map(|&number| (number, options.clone().device(number))).collect(),
             None => vec![(0, options)],

@@ -71,6 +71,8 @@ pub fn serve(settings: Settings) -> Result<()> {
     let Settings { listen, models, devices, tunes, most_rows, most_wait, token, limits } = settings;
     let (stopper, stopped) = Stopper::new();
     stopper.heed_signals()?;
+    // Batches' outputs are large and differ in size, and other threads free them.
+    ketch_process::keep_trimming_heap()?;
     let limits = Limits { connections: connections::make_room(limits.connections)?, ..limits };
     let state = Arc::new(State::new(models.iter().map(|source| &source.name[..]), limits, token.as_deref())?);
     let runtime = tokio::runtime::Builder::new_multi_thread().thread_name("ketch-http").enable_all().build()?;

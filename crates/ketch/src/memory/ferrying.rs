@@ -17,8 +17,8 @@ impl Device {
         let uses = sources.iter().map(|&(buffer, _)| (buffer, Usage::Write)).collect();
         let sources = sources.iter().map(|&(buffer, bytes)| Ok((self.start_of(buffer, bytes.len())?, bytes)));
         let sources = sources.collect::<Result<Vec<_>>>()?;
-        // SAFETY: the buffers have room. The queue orders them, and they keep the device and its ferries alive.
         self.with_ferry(|queue, ferry| {
+            // SAFETY: the buffers have room. The queue orders them, and they keep the device and its ferries alive.
             queue.enqueue(uses, &mut |stream| unsafe { ferry.write(stream, &sources) }.lift())
         })
     }

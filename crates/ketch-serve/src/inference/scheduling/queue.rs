@@ -1,8 +1,9 @@
 //! The requests that wait for one model, and which thread takes which.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
@@ -14,6 +15,8 @@ use crate::inference::refusal::{Refusal, refuse};
 
 /// For how many shapes it is remembered whether they can be joined.
 const MOST_VERDICTS: usize = 4096;
+/// How long a worker looks for the next request before it sleeps. Waking it can take as long as a small model's run.
+const POLLING_TIME: Duration = Duration::from_millis(1);
 
 pub(super) struct Job {
     pub inputs: Vec<Tensor>,
@@ -65,12 +68,16 @@ struct State {
     /// How many times there has been a new plan, and how many times resting workers have been called back.
     new_plans: usize,
     recalls: usize,
+    /// Whether a worker is polling for the next request, which then needs to wake none.
+    is_polled: bool,
     is_closed: bool,
 }
 
 pub(super) struct Queue {
     pub rules: Rules,
     state: Mutex<State>,
+    /// How many requests have come.
+    pushes: AtomicUsize,
     for_workers: Condvar,
     for_compilers: Condvar,
     for_resting: Condvar,
@@ -89,7 +96,8 @@ impl Job {
 impl Queue {
     pub fn new(rules: Rules, devices: usize) -> Self {
         let state = State { warm_ups: vec![None; devices], ..State::default() }.into();
-        Self { rules, state, for_workers: Condvar::new(), for_compilers: Condvar::new(), for_resting: Condvar::new() }
+        let (pushes, for_workers, for_compilers, for_resting) = Default::default();
+        Self { rules, state, pushes, for_workers, for_compilers, for_resting }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -107,8 +115,12 @@ impl Queue {
             return refuse!(StatusCode::SERVICE_UNAVAILABLE, "the model's queue is at the limit queue={most}");
         }
         state.jobs.push_back(job);
+        self.pushes.fetch_add(1, Ordering::Relaxed);
+        let is_awaited = state.is_polled && state.jobs.len() == 1;
         drop(state);
-        self.for_workers.notify_one();
+        if !is_awaited {
+            self.for_workers.notify_one();
+        }
         Ok(())
     }
 
@@ -187,6 +199,9 @@ impl Queue {
     /// Waits for a worker's next request, with any that can join it. There are none once it is closed.
     pub fn next_batch(&self, device: usize) -> Option<Batch> {
         let mut state = self.state();
+        if state.jobs.is_empty() && !state.is_polled {
+            state = self.poll(state);
+        }
         while !state.is_closed {
             state = match self.choose(&mut state, device) {
                 Ok(positions) => {
@@ -203,6 +218,19 @@ impl Queue {
             };
         }
         None
+    }
+
+    /// Stays awake for a moment, or until a request comes.
+    fn poll<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        let (before, start) = (self.pushes.load(Ordering::Relaxed), Instant::now());
+        state.is_polled = true;
+        drop(state);
+        while self.pushes.load(Ordering::Relaxed) == before && start.elapsed() < POLLING_TIME {
+            thread::yield_now();
+        }
+        let mut state = self.state();
+        state.is_polled = false;
+        state
     }
 
     /// The positions of a batch that is due, or else how long it is until one will be.
