@@ -8,7 +8,8 @@ use ketch_device::{Arch, Device, Facts, Simulator, Toolchain};
 use crate::error::{Lift, bad_input};
 use crate::{Error, ErrorKind, Options, Result, Target};
 
-/// Makes Ketch run AMD's kernel compiler in further processes of this program, so that a crash in it is only an error.
+/// Lets Ketch compile kernels in further processes of this program. That is quicker on many cores, and a crash in AMD's
+/// compiler is then only an error.
 ///
 /// Call it first in `main`. In those processes it does that work, and never returns.
 pub fn isolate_compiler() {

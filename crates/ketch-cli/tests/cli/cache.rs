@@ -111,3 +111,17 @@ fn killed_processes_leave_a_cache_that_works() {
     finish_quietly(start(&folder, "again.ketch"));
     assert!(folder.read("m.ketch") == expected && folder.read("again.ketch") == expected);
 }
+
+#[test]
+fn kernels_compiled_in_further_processes_are_the_same() {
+    let compile = |threads: &str| {
+        let folder = folder();
+        let mut command = folder.command("compile m.onnx --arch sm_80 -o m.ketch");
+        let done =
+            Finished::from(command.env("RAYON_NUM_THREADS", threads).env("KETCH_LOG", "debug").output().unwrap());
+        assert_eq!(done.status, 0, "{}", done.errors);
+        (done.errors.contains("started a compiler's process"), folder.read("m.ketch"))
+    };
+    let ((alone_has_children, alone), (has_children, together)) = (compile("1"), compile("6"));
+    assert!(has_children && !alone_has_children && alone == together);
+}

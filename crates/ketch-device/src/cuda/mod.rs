@@ -7,6 +7,7 @@ mod search;
 mod vendor;
 mod wgmma;
 
+pub(crate) use nvrtc::compile_for_parent;
 pub use wgmma::wgmma_hint;
 
 use std::ffi::{CStr, CString, c_int, c_uint, c_void};

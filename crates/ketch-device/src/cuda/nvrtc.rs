@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use libloading::Library;
 
 use super::driver::Driver;
 use super::search;
+use crate::child::{self, Tool};
 use crate::compiler::Compiler;
 use crate::library::{function_table, reason};
 use crate::rtc::{Compilation, Refusal, Rtc};
@@ -21,6 +23,8 @@ const VERSIONS: [(c_int, &str); 2] = [(13, "nvidia-cuda-nvrtc"), (12, "nvidia-cu
 /// NVRTC 13 dropped the GPUs before this one.
 const OLDEST_FOR_13: u32 = 75;
 const ERROR_INVALID_OPTION: c_int = 5;
+/// NVRTC parses one kernel at a time in a process, so more compilations than this would mostly wait for each other.
+const MOST_IN_PROCESS: usize = 3;
 
 function_table! {
     /// As `nvrtc.h` declares them.
@@ -49,6 +53,7 @@ struct Nvrtc {
     to_ptx: Rtc,
     version: (c_int, c_int),
     capabilities: Vec<c_int>,
+    path: PathBuf,
     _libraries: Vec<Library>,
 }
 
@@ -113,7 +118,7 @@ impl Nvrtc {
             let by_loader = folder.as_os_str().is_empty();
             let paths = VERSIONS.iter().map(|(major, _)| folder.join(format!("libnvrtc.so.{major}")));
             for path in paths.filter(|path| by_loader || path.exists()) {
-                let why = match Self::open(&folder, &path).map(|nvrtc| (needs.objection(&nvrtc), nvrtc)) {
+                let why = match Self::open(&path).map(|nvrtc| (needs.objection(&nvrtc), nvrtc)) {
                     Ok((None, nvrtc)) => {
                         tracing::debug!("using {} from {}", nvrtc.name(), path.display());
                         return Ok(nvrtc);
@@ -134,7 +139,7 @@ impl Nvrtc {
         format!("NVRTC {}.{}", self.version.0, self.version.1)
     }
 
-    fn open(folder: &Path, path: &Path) -> std::result::Result<Self, String> {
+    fn open(path: &Path) -> std::result::Result<Self, String> {
         // SAFETY: loading NVIDIA's libraries has no precondition, the table follows nvrtc.h, and they are kept with it.
         unsafe {
             let library = Library::new(path).map_err(|error| reason(&error))?;
@@ -145,7 +150,7 @@ impl Nvrtc {
             let mut capabilities = vec![0; count as usize];
             (functions.nvrtcGetSupportedArchs)(capabilities.as_mut_ptr());
             // NVRTC opens this by its bare name, which finds it outside the loader's path only once it is loaded.
-            let builtins = Library::new(folder.join(format!("libnvrtc-builtins.so.{major}.{minor}")));
+            let builtins = Library::new(path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));
             let _libraries = builtins.into_iter().chain([library]).collect();
             let rtc = Rtc {
                 create: functions.nvrtcCreateProgram,
@@ -155,9 +160,43 @@ impl Nvrtc {
                 code: (functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN),
             };
             let to_ptx = Rtc { code: (functions.nvrtcGetPTXSize, functions.nvrtcGetPTX), ..rtc };
-            Ok(Self { rtc, to_ptx, version: (major, minor), capabilities, _libraries })
+            Ok(Self { rtc, to_ptx, version: (major, minor), capabilities, path: path.to_owned(), _libraries })
         }
     }
+
+    fn run_here(&self, stops_at_ptx: bool, job: &Compilation) -> std::result::Result<Vec<u8>, Refusal> {
+        if stops_at_ptx { &self.to_ptx } else { &self.rtc }.run(job)
+    }
+
+    /// In a child process, if this one is busy and may have children.
+    fn run(&self, stops_at_ptx: bool, job: &Compilation) -> std::result::Result<Vec<u8>, Refusal> {
+        static RUNNING: AtomicUsize = AtomicUsize::new(0);
+        let one_more = |count: usize| (count < MOST_IN_PROCESS).then_some(count + 1);
+        if RUNNING.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_ok() {
+            let outcome = self.run_here(stops_at_ptx, job);
+            RUNNING.fetch_sub(1, Ordering::Relaxed);
+            return outcome;
+        }
+        let tool = if stops_at_ptx { Tool::Ptx } else { Tool::Cubin };
+        // A child is only a quicker way to the same code, and a signal to the whole group ends it.
+        let answer = child::run(&tool(self.path.clone()), job);
+        let answer = answer.and_then(|answer| answer.inspect_err(|why| tracing::debug!("NVRTC's {why}")).ok());
+        answer.unwrap_or_else(|| self.run_here(stops_at_ptx, job))
+    }
+}
+
+pub(crate) fn compile_for_parent(
+    path: &Path,
+    stops_at_ptx: bool,
+    job: &Compilation,
+) -> Result<std::result::Result<Vec<u8>, Refusal>> {
+    static OPENED: Mutex<Option<Nvrtc>> = Mutex::new(None);
+    let mut opened = lock(&OPENED);
+    let nvrtc = match opened.take().filter(|nvrtc| nvrtc.path == path) {
+        Some(nvrtc) => nvrtc,
+        None => Nvrtc::open(path).map_err(Error::Unavailable)?,
+    };
+    Ok(opened.insert(nvrtc).run_here(stops_at_ptx, job))
 }
 
 pub(crate) enum NvrtcCompiler {
@@ -197,9 +236,10 @@ impl Compiler for NvrtcCompiler {
         // This spares parsing textures and CUDA's runtime, which a user's kernel might name.
         let is_minimal = nvrtc.version >= (12, 4) && super::wgmma::hint_in(request.source).is_some();
         options.extend(is_minimal.then(|| "--minimal".to_owned()));
+        // Its own cache would hold all of Ketch's again, and would start the driver in every child.
+        options.extend((nvrtc.version >= (12, 9)).then(|| "--no-cache".to_owned()));
         let job = Compilation { file_name: format!("{entry}.cu"), text: self.text(request), options };
-        let rtc = if matches!(self, Self::Ptx) { &nvrtc.to_ptx } else { &nvrtc.rtc };
-        rtc.run(&job).map_err(|Refusal { status, log }| match status {
+        nvrtc.run(matches!(self, Self::Ptx), &job).map_err(|Refusal { status, log }| match status {
             ERROR_INVALID_OPTION => Error::Unavailable(format!("{} cannot compile for {}", nvrtc.name(), request.arch)),
             _ => Error::Compile { entry, log: format!("{log}(NVRTC error {status})") },
         })

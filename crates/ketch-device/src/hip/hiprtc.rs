@@ -1,9 +1,10 @@
 //! AMD's run-time compiler.
 
-use std::ffi::{OsStr, OsString, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::sync::OnceLock;
 
-use super::{child, search, support};
+use super::{search, support};
+use crate::child::{self, Tool};
 use crate::compiler::Compiler;
 use crate::library::function_table;
 use crate::rtc::{Compilation, Refusal, Rtc};
@@ -85,15 +86,14 @@ fn run_here(library: &Rtc, job: &Compilation) -> std::result::Result<Vec<u8>, Re
     }
 }
 
-/// Makes hiprtc run in further processes of this program, which `command` starts. In such a process, this does that
-/// work and never returns, so it must be the first thing that `main` does.
-pub fn isolate_compiler(command: Vec<OsString>, first_argument: Option<&OsStr>) {
-    child::isolate(command, first_argument, |job| Ok(run_here(library().map_err(std::io::Error::other)?, job)));
+pub(crate) fn compile_for_parent(job: &Compilation) -> Result<std::result::Result<Vec<u8>, Refusal>> {
+    Ok(run_here(library()?, job))
 }
 
 fn run(job: &Compilation) -> Result<std::result::Result<Vec<u8>, Refusal>> {
     let library = library()?;
-    Ok(child::run(job).unwrap_or_else(|| run_here(library, job)))
+    let answer = child::run(&Tool::Hiprtc, job).unwrap_or_else(|| Ok(run_here(library, job)));
+    Ok(answer.unwrap_or_else(|why| Err(Refusal { status: -1, log: format!("hiprtc's {why}") })))
 }
 
 /// The three numbers that follow the first `mark` that has them.

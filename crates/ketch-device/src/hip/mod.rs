@@ -1,6 +1,5 @@
 //! AMD GPUs, through the HIP runtime and hiprtc, both loaded at run time. None of this has run on AMD's hardware.
 
-mod child;
 mod graph;
 mod hiprtc;
 mod kernel;
@@ -14,7 +13,7 @@ use std::ffi::{CStr, c_int};
 use std::sync::Mutex;
 use std::time::Duration;
 
-pub use hiprtc::isolate_compiler;
+pub(crate) use hiprtc::compile_for_parent;
 pub(crate) use hiprtc::{FRAGMENTS, HiprtcCompiler};
 use kernel::Loaded;
 use runtime::*;

@@ -1,17 +1,20 @@
-//! Runs hiprtc in child processes, since it can kill the one that it runs in. It also compiles only one kernel at a
-//! time in each.
+//! Runs compilers in child processes. hiprtc can kill the one that it runs in, and compiles only one kernel at a time in
+//! each. NVRTC parses only one at a time.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::iter;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::{self, Command, Stdio};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::rtc::{Compilation, Refusal};
+use crate::{cuda, hip, lock};
 
 const ARGUMENT: &str = "--serve-compiler";
 /// A child holds the whole compiler in memory, so it does not stay for long with nothing to do.
@@ -22,25 +25,60 @@ static COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 /// The children that wait for work.
 static IDLE: Mutex<Vec<Child>> = Mutex::new(Vec::new());
 
-/// Does a job in this process, or says why there is no compiler.
-type RunHere = fn(&Compilation) -> io::Result<Result<Vec<u8>, Refusal>>;
+/// The compiler that a child is to use.
+pub(crate) enum Tool {
+    Hiprtc,
+    /// NVRTC at the path that the parent chose.
+    Cubin(PathBuf),
+    Ptx(PathBuf),
+}
 
-/// Has children do all jobs from now on. In a child, this does them and never returns.
-pub fn isolate(command: Vec<OsString>, first_argument: Option<&OsStr>, run_here: RunHere) {
+impl Tool {
+    fn spelled(&self) -> [&[u8]; 2] {
+        match self {
+            Self::Hiprtc => [b"hiprtc", b""],
+            Self::Cubin(path) => [b"cubin", path.as_os_str().as_bytes()],
+            Self::Ptx(path) => [b"ptx", path.as_os_str().as_bytes()],
+        }
+    }
+
+    fn read(name: &[u8], path: Vec<u8>) -> Self {
+        match name {
+            b"cubin" => Self::Cubin(OsString::from_vec(path).into()),
+            b"ptx" => Self::Ptx(OsString::from_vec(path).into()),
+            _ => Self::Hiprtc,
+        }
+    }
+
+    /// Does a job in this process, or says why there is no compiler.
+    fn run_here(&self, job: &Compilation) -> crate::Result<Result<Vec<u8>, Refusal>> {
+        match self {
+            Self::Hiprtc => hip::compile_for_parent(job),
+            Self::Cubin(path) | Self::Ptx(path) => cuda::compile_for_parent(path, matches!(self, Self::Ptx(_)), job),
+        }
+    }
+}
+
+/// Lets compilers run in further processes of this program, which `command` starts. In such a process, this does that
+/// work and never returns, so it must be the first thing that `main` does.
+pub fn isolate_compiler(command: Vec<OsString>, first_argument: Option<&OsStr>) {
     if first_argument.is_some_and(|argument| argument == ARGUMENT) {
-        let failure = serve(run_here).err();
+        let failure = serve().err();
         failure.iter().for_each(|why| _ = writeln!(io::stderr(), "{why}"));
         process::exit(failure.is_some().into());
     }
     COMMAND.get_or_init(|| command);
 }
 
-fn serve(run_here: RunHere) -> io::Result<()> {
+fn serve() -> io::Result<()> {
     let mut parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     while let Ok(parts) = receive(&mut parent) {
-        let mut parts = parts.iter().map(|part| String::from_utf8_lossy(part).into_owned());
+        let mut parts = parts.into_iter();
+        let tool = Tool::read(&parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+        let mut parts = parts.map(|part| String::from_utf8_lossy(&part).into_owned());
         let mut next = || parts.next().unwrap_or_default();
-        match run_here(&Compilation { file_name: next(), text: next(), options: parts.collect() })? {
+        let job = Compilation { file_name: next(), text: next(), options: parts.collect() };
+        match tool.run_here(&job).map_err(io::Error::other)? {
             Ok(code) => send(&mut parent, &[&code]),
             Err(Refusal { status, log }) => send(&mut parent, &[&status.to_le_bytes(), log.as_bytes()]),
         }?;
@@ -80,12 +118,14 @@ impl Child {
         let mut command = Command::new(program);
         command.args(arguments).arg(ARGUMENT);
         command.stdin(OwnedFd::from(other_end)).stdout(Stdio::null()).stderr(errors.try_clone()?);
-        Ok(Self { process: command.spawn()?, socket, errors })
+        let process = command.spawn()?;
+        tracing::debug!("started a compiler's process");
+        Ok(Self { process, socket, errors })
     }
 
-    fn ask(&mut self, job: &Compilation) -> io::Result<Result<Vec<u8>, Refusal>> {
+    fn ask(&mut self, tool: &Tool, job: &Compilation) -> io::Result<Result<Vec<u8>, Refusal>> {
         let parts = [&job.file_name, &job.text].into_iter().chain(&job.options);
-        send(&mut self.socket, &parts.map(String::as_bytes).collect::<Vec<_>>())?;
+        send(&mut self.socket, &tool.spelled().into_iter().chain(parts.map(String::as_bytes)).collect::<Vec<_>>())?;
         let mut answer = receive(&mut self.socket)?;
         let last = answer.pop().unwrap_or_default();
         Ok(match answer.first().and_then(|status| status.first_chunk()) {
@@ -103,30 +143,28 @@ impl Child {
         let status = process.wait().map_or_else(|why| why.to_string(), |status| status.to_string());
         let mut said = Vec::new();
         let _ = errors.rewind().and_then(|()| errors.read_to_end(&mut said));
-        format!("hiprtc's process died ({status})\n{}", String::from_utf8_lossy(&said))
+        format!("process died ({status})\n{}", String::from_utf8_lossy(&said))
     }
 }
 
-/// `None` if children are not used.
-pub fn run(job: &Compilation) -> Option<Result<Vec<u8>, Refusal>> {
+/// The compiler's answer, or what became of its process. It is `None` if children are not used.
+pub(crate) fn run(tool: &Tool, job: &Compilation) -> Option<Result<Result<Vec<u8>, Refusal>, String>> {
     let command = COMMAND.get()?.split_first()?;
-    let idle = || -> MutexGuard<'_, _> { IDLE.lock().unwrap_or_else(PoisonError::into_inner) };
-    let failure = |log| Some(Err(Refusal { status: -1, log }));
     loop {
-        let waiting = idle().pop();
+        let waiting = lock(&IDLE).pop();
         let is_new = waiting.is_none();
         let mut child = match waiting.map_or_else(|| Child::start(command), Ok) {
             Ok(child) => child,
-            Err(why) => return failure(format!("cannot start a process for hiprtc: {why} ")),
+            Err(why) => return Some(Err(format!("process cannot be started: {why} "))),
         };
-        if let Ok(answer) = child.ask(job) {
-            idle().push(child);
-            return Some(answer);
+        if let Ok(answer) = child.ask(tool, job) {
+            lock(&IDLE).push(child);
+            return Some(Ok(answer));
         }
         // One that was waiting may just have left.
         let ending = child.ending();
         if is_new {
-            return failure(ending);
+            return Some(Err(ending));
         }
     }
 }
