@@ -27,6 +27,7 @@ pub(crate) struct RawLaunch<'a> {
     pub pdl: bool,
     pub arguments: &'a [u64],
     pub footprint: &'a [Span],
+    pub streamed: Option<&'a Span>,
 }
 
 /// Evenly spaced runs of bytes that a kernel may touch.

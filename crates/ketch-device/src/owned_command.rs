@@ -3,7 +3,7 @@
 use std::ffi::c_uint;
 use std::slice;
 
-use crate::command::RawLaunch;
+use crate::command::{RawLaunch, Span};
 use crate::handle::Handle;
 use crate::{Algorithm, Call, Operands, Routine};
 
@@ -48,6 +48,7 @@ pub(crate) struct Dispatch {
     pub shared_bytes: c_uint,
     pub pdl: bool,
     pub arguments: Vec<u64>,
+    pub streamed: Option<Span>,
 }
 
 impl Dispatch {
@@ -61,6 +62,7 @@ impl Dispatch {
             shared_bytes: launch.shared_bytes as c_uint,
             pdl: launch.pdl && launch.gpu.has_pdl,
             arguments: launch.arguments.to_vec(),
+            streamed: launch.streamed.copied(),
         }
     }
 

@@ -67,6 +67,9 @@ template <class T, int COUNT> struct Pack {
     }
 };
 
+// The caller works out the address whether or not it is `wanted`, so neighbouring loads can share that work.
+template <class T> DEVICE T load_if(const T* from, bool wanted) { return wanted ? *from : T{}; }
+
 template <int ALIGNMENT, class T, class Wide, int COUNT> DEVICE void store_pack(T* to, const Wide (&values)[COUNT]) {
     Pack<T, COUNT> pack;
     if constexpr (IS_HALF<T>) { EACH(COUNT / 2) pack.words[e] = narrow_pair(T{}, values[2 * e], values[2 * e + 1]); }

@@ -2,15 +2,15 @@
 // and adds `epsilon()` to its variance.
 //
 // A row has `args.terms` elements. `Term` gives them, and `Result` takes each one's outcome. APPROXIMATE allows the
-// hardware's quick exponential and division.
+// hardware's quick exponential, division and root.
 
 #include "team.cuh"
 
 static_assert(SOFTMAX ? !CENTER : !LOG, "each option belongs to one kind");
 static_assert(SUMS == 1, "each row has one tensor's elements");
 
-DEVICE float root(float x) { return sqrtf(x); }
-DEVICE double root(double x) { return sqrt(x); }
+DEVICE float inverse_root(float x) { return APPROXIMATE ? rsqrt(x) : 1 / sqrtf(x); }
+DEVICE double inverse_root(double x) { return 1 / sqrt(x); }
 DEVICE float log_of_one_plus(float x) { return log1pf(x); }
 DEVICE double log_of_one_plus(double x) { return log1p(x); }
 
@@ -67,7 +67,7 @@ KERNEL(THREADS, 1) void normalize(const Arguments args) {
         }
         each_element([&](Number x, u32 r) { sum[r] += (x - shift[r]) * (x - shift[r]); });
         team.combine<1>(sum, add);
-        EACH(RESULTS) scale[e] = divide((Number)1, root(sum[e] * share + epsilon()), APPROXIMATE);
+        EACH(RESULTS) scale[e] = inverse_root(sum[e] * share + (Number)epsilon());
     }
     const auto outcome = [&](Number x, u32 r) {
         if constexpr (LOG) return x - shift[r] - scale[r];

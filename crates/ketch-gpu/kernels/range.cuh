@@ -1,6 +1,6 @@
 // Watches that the float32 values which are narrowed to float16 stay within its range.
 //
-// Each watched value has a word of marks. A thread that has seen some of its elements sets one byte, for the class of their
+// Each watched value has a word of marks. A thread that has seen some of its elements sets the byte for the class of their
 // largest finite magnitude. At the end of the run, `range_check.cu` reads the marks and clears them.
 // There are MARK_COPIES of each word, so that the stores do not queue for one line. `src/ranges.rs` has the same numbers.
 
@@ -11,8 +11,13 @@ struct Marks {
     u8* word;
     float least, limit;
 
+    // A thread that has seen nothing has a peak of zero, and may not know where the marks are.
     DEVICE void note(float peak) const {
-        if (peak > 0) word[block_x() % MARK_COPIES * MARK_PITCH + (peak >= limit ? TOO_LARGE : peak >= least ? IN_RANGE : TOO_SMALL)] = 1;
+        // A short kernel's end waits for this, so no address depends on the peak.
+        const auto set_if = [&](bool holds, Magnitude byte) {
+            if ((peak > 0) & holds) word[block_x() % MARK_COPIES * MARK_PITCH + (u64)byte] = 1;
+        };
+        set_if(peak >= least, IN_RANGE), set_if(peak >= limit, TOO_LARGE), set_if(peak < least, TOO_SMALL);
     }
 };
 

@@ -18,17 +18,21 @@ KERNEL(THREADS, 1) void range_check(const Arguments args) {
     u32* has_found = (u32*)shared_memory();
     if (thread_index() == 0) *has_found = 0;
     sync_block();
-    wait_for_previous_kernel();
 
-    for (Offset watch = thread_index(); watch < args.watches; watch += THREADS) {
-        u32* words = args.marks + watch / PAGE_WORDS * MARK_COPIES * PAGE_WORDS + watch % PAGE_WORDS;
-        u32 seen = 0;
-        EACH(MARK_COPIES) seen |= words[e * PAGE_WORDS];
-        if (IS_LAST) EACH(MARK_COPIES) words[e * PAGE_WORDS] = 0;
-        const bool is_too_large = seen >> 8 * TOO_LARGE, is_too_small = IS_LAST && seen == 1 << 8 * TOO_SMALL;
-        if (is_too_large || is_too_small) {
-            args.findings[watch] = 1;
-            compare_and_swap(has_found, 0, 1);
+    // By the end of a run, this code has left the caches. A rehearsal that reads nothing fetches it before the PDL wait.
+    NO_UNROLL for (u32 is_real = 0; is_real < 2; is_real++) {
+        if (is_real) wait_for_previous_kernel();
+        NO_UNROLL for (Offset watch = thread_index(); watch < args.watches; watch += THREADS) {
+            u32* words = args.marks + watch / PAGE_WORDS * MARK_COPIES * PAGE_WORDS + watch % PAGE_WORDS;
+            if (!is_real) prefetch(words);
+            u32 seen = 0;
+            EACH(MARK_COPIES) seen |= is_real ? words[e * PAGE_WORDS] : 0;
+            if (IS_LAST && is_real) EACH(MARK_COPIES) words[e * PAGE_WORDS] = 0;
+            const bool is_too_large = seen >> 8 * TOO_LARGE, is_too_small = IS_LAST && seen == 1 << 8 * TOO_SMALL;
+            if (is_too_large || is_too_small) {
+                args.findings[watch] = 1;
+                compare_and_swap(has_found, 0, 1);
+            }
         }
     }
     sync_block();

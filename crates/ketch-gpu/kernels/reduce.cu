@@ -1,4 +1,4 @@
-// Combines the terms of each row: reductions, pools, GEMVs and depthwise convolutions.
+// Combines the terms of each row: reductions, pools, GEMVs and thin convolutions.
 //
 // `Term` gives each reduction's `args.terms` elements of type Number, and `Result` takes what comes out.
 

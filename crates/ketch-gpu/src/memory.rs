@@ -41,6 +41,26 @@ pub struct Place {
     pub inner: usize,
 }
 
+/// What a plan's kernels count elements in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Offsets {
+    /// `u32`, and `i32` in addresses.
+    Small,
+    /// `u32`.
+    Large,
+    /// `u64`.
+    Wide,
+}
+
+impl Offsets {
+    /// Half of each range is left for the tiles and padding that overhang a tensor.
+    fn of(graph: &Graph) -> Self {
+        let fit = |bits: u32| graph.values().all(|value| graph.shape(value).count().less_than(1i64 << bits));
+        let narrowest = [(30, Self::Small), (31, Self::Large)].into_iter().find(|&(bits, _)| fit(bits));
+        narrowest.map_or(Self::Wide, |(_, offsets)| offsets)
+    }
+}
+
 /// The plan's buffers, as lowering makes them.
 pub struct MemoryMap<'g> {
     /// The graph being lowered.
@@ -62,15 +82,13 @@ pub struct MemoryMap<'g> {
     places: HashMap<Value, Place>,
     constants: HashMap<(Value, Packing), BufferId>,
     status: Option<BufferId>,
-    wide_offsets: bool,
+    pub offsets: Offsets,
     sources: HashSet<Arc<str>>,
 }
 
 impl<'g> MemoryMap<'g> {
     /// Makes a buffer for each stored value that needs one.
     pub fn new(graph: &'g Graph, fusion: &'g Fusion, settings: Settings) -> Self {
-        // Half the range is left for the tiles and padding that overhang a tensor.
-        let wide_offsets = graph.values().any(|value| !graph.shape(value).count().less_than(1i64 << 31));
         let mut memory = Self {
             graph,
             fusion,
@@ -84,7 +102,7 @@ impl<'g> MemoryMap<'g> {
             places: HashMap::new(),
             constants: HashMap::new(),
             status: None,
-            wide_offsets,
+            offsets: Offsets::of(graph),
             sources: HashSet::new(),
         };
         memory.plan.inputs = memory.ports(graph.inputs(), &BufferKind::Input);
@@ -227,7 +245,7 @@ impl<'g> MemoryMap<'g> {
 
     /// Whether offsets need 64 bits.
     pub fn needs_wide_offsets(&self) -> bool {
-        self.wide_offsets
+        self.offsets == Offsets::Wide
     }
 
     /// Where a stored value's element lies.

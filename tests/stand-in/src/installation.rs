@@ -136,7 +136,7 @@ impl Neighbour {
         unsafe { self.0.get::<unsafe extern "C" fn(usize, usize, usize) -> i32>(function).unwrap()(a, b, c) }
     }
 
-    /// The calls of a function so far, or its `live objects`, `spinning waits` or `programmatic edges`.
+    /// The calls of a function so far, or its `live objects`, `spinning waits`, `streaming windows` or `programmatic edges`.
     pub fn count(&self, what: &CStr) -> usize {
         let mut count = 0;
         // SAFETY: the function reads a string and writes one number.

@@ -50,7 +50,17 @@ impl Dispatch {
         let footprint: &Vec<_> =
             &reached.map(|(start, found)| Span::contiguous(Access::Write, start, found.bytes)).collect();
         let function = &state.get::<Module>(self.function - 1)?.function;
-        Ok(then(&Launch { function, grid, threads, cluster, shared_bytes, pdl: false, arguments, footprint })?)
+        Ok(then(&Launch {
+            function,
+            grid,
+            threads,
+            cluster,
+            shared_bytes,
+            pdl: false,
+            arguments,
+            footprint,
+            streamed: None,
+        })?)
     }
 }
 

@@ -4,7 +4,7 @@ use std::thread;
 
 use ketch::memory::{Buffer, MemoryKind, Stream};
 use ketch::{DType, Engine, ErrorKind, Libraries, Model, Options, Session, Target, Tensor};
-use ketch_onnx::testing::Sketch;
+use ketch_onnx::testing::{Sketch, tensor};
 use ketch_stand_in::{Installation, Neighbour};
 
 /// At least two kernels, with memory between them.
@@ -202,5 +202,23 @@ fn no_hipblaslt_handle_serves_two_sessions() {
             gpu.driver.count(c"hipblasLtCreate")
         });
         assert!(handles[0] > 2 && handles == [handles[0]; 3], "those of dropped sessions are not reused: {handles:?}");
+    });
+}
+
+#[test]
+fn weights_that_l2_cannot_keep_are_evicted_first() {
+    on_each_vendor(|gpu| {
+        if gpu.vendor == Vendor::Amd {
+            return;
+        }
+        // The first GPU is an sm_86, with a few MiB of L2.
+        for (columns, windows) in [(96, 0), (1536, 1)] {
+            let weights = tensor(&format!("f32[1024,{columns}] {}", "1 2 3 ".repeat(1024 * columns / 3)));
+            let sketch = Sketch::new(17, "input x f32[1,1024]; y = MatMul x w; output y").weights("w", &weights);
+            let engine = Model::from_bytes(sketch.bytes()).unwrap().compile(&gpu.options().device(0)).unwrap();
+            let x = Tensor::zeros(DType::F32, &[1, 1024]).unwrap();
+            engine.session().unwrap().run([("x", x)]).unwrap();
+            assert_eq!(gpu.driver.count(c"streaming windows"), windows);
+        }
     });
 }

@@ -140,3 +140,10 @@ fn the_number_of_threads_can_be_set() {
     }
     assert_eq!(folder.ketch("run m.onnx --threads 0").status, 2);
 }
+
+#[test]
+fn grid_sample_is_one_kernel() {
+    let folder = Folder::with_model("input x f32[2,32,20,20]; input g f32[2,30,4,2]; y = GridSample x g; output y");
+    let plan = folder.output("inspect m.onnx --stage plan --arch sm_80");
+    assert_eq!(plan.matches(": step ").count(), 1, "{plan}");
+}

@@ -20,8 +20,13 @@ pub struct CaptureInfo {
     last_nodes: Vec<usize>,
 }
 
-fn cluster_attribute(dispatch: &Dispatch) -> Option<LaunchAttribute> {
-    (dispatch.cluster > 1).then(|| LaunchAttribute::new(LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &[1, 1, dispatch.cluster]))
+/// A `CUaccessPolicyWindow`, in words.
+fn streaming_window(start: usize, bytes: usize) -> LaunchAttribute {
+    let [[start_low, start_high], [bytes_low, bytes_high]] =
+        [start, bytes].map(|wide| [wide as u32, (wide >> 32) as u32]);
+    let (hit_ratio, policy) = (1f32.to_bits(), ACCESS_PROPERTY_STREAMING);
+    let words = [start_low, start_high, bytes_low, bytes_high, hit_ratio, policy, policy];
+    LaunchAttribute::new(LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW, &words)
 }
 
 fn with_node_params<T>(dispatch: &Dispatch, then: impl FnOnce(&KernelNodeParams) -> T) -> T {
@@ -44,13 +49,21 @@ fn start_of<T>(list: &[T]) -> *const T {
 }
 
 impl Cuda {
+    /// Those that a launch and a graph's node have alike.
+    fn attributes(&self, dispatch: &Dispatch) -> impl Iterator<Item = LaunchAttribute> {
+        let cluster = LaunchAttribute::new(LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &[1, 1, dispatch.cluster]);
+        let streamed = dispatch.streamed.filter(|_| self.largest_window > 0);
+        let window = streamed.map(|span| streaming_window(span.address, span.run_bytes.min(self.largest_window)));
+        (dispatch.cluster > 1).then_some(cluster).into_iter().chain(window)
+    }
+
     /// # Safety
     /// As [`crate::Stream::launch`].
     unsafe fn launch(&self, stream: Handle, dispatch: &Dispatch) -> Result<()> {
         // Without edge data, a capture could not hold a launch with PDL.
         let uses_pdl = dispatch.pdl && self.edges.is_some();
         let pdl = uses_pdl.then(|| LaunchAttribute::new(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1]));
-        let attributes: Vec<_> = cluster_attribute(dispatch).into_iter().chain(pdl).collect();
+        let attributes: Vec<_> = self.attributes(dispatch).chain(pdl).collect();
         let config = LaunchConfig {
             grid: dispatch.grid,
             block: [dispatch.threads, 1, 1],
@@ -76,8 +89,8 @@ impl Cuda {
             with_node_params(dispatch, |params| {
                 call!(driver, cuGraphAddKernelNode_v2(&mut node, graph, start_of(&finished), finished.len(), params))
             })?;
-            if let Some(cluster) = cluster_attribute(dispatch) {
-                call!(driver, cuGraphKernelNodeSetAttribute(node, cluster.id, &cluster.value))?;
+            for attribute in self.attributes(dispatch) {
+                call!(driver, cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value))?;
             }
             for (before, edges) in overlapped.iter().filter_map(|before| Some((before, edges?))) {
                 let status = (edges.cuGraphAddDependencies_v2)(graph, &before.node, &node, &PROGRAMMATIC_EDGE, 1);

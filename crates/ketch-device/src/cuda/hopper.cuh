@@ -67,12 +67,17 @@ DEVICE void prefetch_tensor_map(const void* tensor_map) { asm volatile("prefetch
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until all but the last PENDING groups of products are done. If none is left, `blocks` may be read.
-template <int PENDING, class Sum, u32 COUNT> DEVICE void wgmma_wait(LaneAccumulators<Sum> (&blocks)[COUNT]) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-    // The compiler must not read a sum before the wait.
-    if (PENDING == 0) UNROLL for (u32 j = 0; j < COUNT; j++) UNROLL for (u32 e = 0; e < 4; e++) {
+// Keeps the compiler from moving any use of these accumulators past this point, either way.
+template <class Sum, u32 COUNT> DEVICE void wgmma_pin(LaneAccumulators<Sum> (&blocks)[COUNT]) {
+    UNROLL for (u32 j = 0; j < COUNT; j++) UNROLL for (u32 e = 0; e < 4; e++) {
         if constexpr (Sum(0.5) == 0) asm volatile("" : "+r"(blocks[j][e])::"memory");
         else asm volatile("" : "+f"(blocks[j][e])::"memory");
     }
+}
+
+// Waits until all but the last PENDING groups of products are done. If none is left, `blocks` may be read. Otherwise those
+// that are done may be read once they are pinned.
+template <int PENDING, class Sum, u32 COUNT> DEVICE void wgmma_wait(LaneAccumulators<Sum> (&blocks)[COUNT]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    if (PENDING == 0) wgmma_pin(blocks);
 }

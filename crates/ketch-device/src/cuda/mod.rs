@@ -45,6 +45,8 @@ pub(crate) struct Cuda {
     /// Never released, as in CUDA's own runtime: making it again takes a third of a second.
     context: usize,
     facts: Facts,
+    /// The most bytes that a launch can give a policy for L2. It is zero before sm_80.
+    largest_window: usize,
     graphs: Graphs,
     libraries: vendor::Handles,
 }
@@ -127,7 +129,8 @@ impl Cuda {
             }
         };
         let (edges, (graphs, libraries)) = (edges.as_ref(), Default::default());
-        Ok(Self { driver, edges, ordinal, context, facts, graphs, libraries })
+        let largest_window = attribute(DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE)? as usize;
+        Ok(Self { driver, edges, ordinal, context, facts, largest_window, graphs, libraries })
     }
 
     /// For calls that may allocate, free or wait.

@@ -88,6 +88,15 @@ DEVICE void wait_for_previous_kernel() {
 // Has the compiler work out an address by now, so that the work is done before a wait.
 DEVICE void settle(const void* address) { asm volatile("" ::"l"(address)); }
 
+// Has all that a `copy_async` needs be in registers by now. It goes into a prefetch that never happens, since the assembler
+// would otherwise move the arithmetic past a wait.
+DEVICE void settle_copy(void* shared, const void*& global, bool real) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .pred never; setp.eq.u32 never, %1, -1; @never prefetch.global.L2 [%0]; }"
+                 : "+l"(global) : "r"((u32)__cvta_generic_to_shared(shared) + real));
+#endif
+}
+
 // Asks for the line that holds `global` to be brought into L2.
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

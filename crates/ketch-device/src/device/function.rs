@@ -32,6 +32,8 @@ pub struct Launch<'a> {
     pub arguments: &'a [u64],
     /// All the global memory that it may touch. The simulator holds it to this.
     pub footprint: &'a [Span],
+    /// The position there of a run of bytes that L2 should evict before others, where the GPU takes such hints.
+    pub streamed: Option<usize>,
 }
 
 impl Device {
@@ -77,9 +79,10 @@ impl Function {
 
 impl Launch<'_> {
     pub(super) fn raw(&self) -> RawLaunch<'_> {
-        let Self { function, grid, threads, cluster, shared_bytes, pdl, arguments, footprint } = *self;
+        let Self { function, grid, threads, cluster, shared_bytes, pdl, arguments, footprint, streamed } = *self;
+        let streamed = streamed.and_then(|position| footprint.get(position));
         let (gpu, entry, function) = (&function.owned.device.facts().spec, function.entry(), function.owned.handle);
-        RawLaunch { gpu, entry, function, grid, threads, cluster, shared_bytes, pdl, arguments, footprint }
+        RawLaunch { gpu, entry, function, grid, threads, cluster, shared_bytes, pdl, arguments, footprint, streamed }
     }
 
     /// Holds a launch to the limits that every GPU of an architecture has.

@@ -61,6 +61,7 @@ DEVICE void wait_for_count(const u32* counter, u32 least) {
 DEVICE void release_next_kernel() {}
 DEVICE void wait_for_previous_kernel() {}
 DEVICE void settle(const void*) {}
+DEVICE void settle_copy(void*, const void*&, bool) {}
 DEVICE void prefetch(const void*) {}
 
 DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }

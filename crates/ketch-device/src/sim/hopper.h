@@ -70,6 +70,7 @@ DEVICE void prefetch_tensor_map(const void*) {}
 
 DEVICE void wgmma_fence(SIM_LINE) { sim::meet_with(sim::WGMMA_FENCE, line); }
 DEVICE void wgmma_commit(SIM_LINE) { sim::meet_with(sim::WGMMA_COMMIT, line); }
+template <class Sum, u32 COUNT> DEVICE void wgmma_pin(LaneAccumulators<Sum> (&)[COUNT]) {}
 template <int PENDING, class Sum, u32 COUNT> DEVICE void wgmma_wait(LaneAccumulators<Sum> (&)[COUNT], SIM_LINE) {
     sim::meet_with(sim::WGMMA_WAIT, line, PENDING);
 }

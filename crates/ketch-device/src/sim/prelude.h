@@ -165,6 +165,7 @@ SIM_CALL void wait_for_count(const u32* counter, u32 least) { sim::calls.wait_fo
 DEVICE void release_next_kernel() {}
 SIM_CALL void wait_for_previous_kernel() { sim::calls.wait_for_previous_kernel(); }
 DEVICE void settle(const void*) {}
+DEVICE void settle_copy(void*, const void*&, bool) {}
 DEVICE void prefetch(const void*) {}
 
 DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }

@@ -236,7 +236,17 @@ impl Transfers {
         let function = &*self.function(kernel)?;
         let footprint = &jobs.iter().flat_map(|job| job.footprint()).collect::<Vec<_>>();
         let (threads, shared_bytes) = (THREADS, function.shared_bytes());
-        let launch = Launch { function, grid, threads, cluster: 1, shared_bytes, pdl: false, arguments, footprint };
+        let launch = Launch {
+            function,
+            grid,
+            threads,
+            cluster: 1,
+            shared_bytes,
+            pdl: false,
+            arguments,
+            footprint,
+            streamed: None,
+        };
         // SAFETY: the caller's promise, and functions stay loaded for as long as `self` lives.
         unsafe { stream.launch(&launch) }
     }

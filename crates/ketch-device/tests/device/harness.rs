@@ -65,7 +65,7 @@ impl Kernel<'_> {
             Span::contiguous(Access::Read, input.address(), input.bytes()),
             Span::contiguous(Access::Write, output.address(), output.bytes()),
         ];
-        then(&Launch { function, grid, threads, cluster, shared_bytes, pdl, arguments, footprint })
+        then(&Launch { function, grid, threads, cluster, shared_bytes, pdl, arguments, footprint, streamed: None })
     }
 
     pub fn enqueue(&self, stream: &Stream, function: &Function, input: &Allocation, output: &Allocation) -> Result<()> {

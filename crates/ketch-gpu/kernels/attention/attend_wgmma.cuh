@@ -15,6 +15,13 @@ template <u32 LINES, u32 PITCH> DEVICE u32 chunk_position(u32 row, u32 k) { retu
 // How far a descriptor moves to a row and an element, which are multiples of 8 and of 16.
 template <u32 LINES> DEVICE u32 descriptor_step(u32 row, u32 element) { return chunk_position<LINES, PANEL>(row, element / 8) / 8; }
 
+// A step's weights, as `wgmma` takes them.
+struct Weights {
+    FragmentA fragments[WARP_KEYS / 16][PLANES];
+
+    DEVICE void narrow(const Scores& weights) { EACH(WARP_KEYS / 16) narrow_weights(fragments[e], weights, 0, e); }
+};
+
 struct Attender {
     u64 queries;
     u32 first_key;
@@ -25,7 +32,8 @@ struct Attender {
 
     DEVICE u64 own_lines(const Element* step) const { return matrix_descriptor((const char*)(step + first_key * PANEL)); }
 
-    DEVICE void score(Scores& scores, const Element* keys, bool) const {
+    // These two each start a group of products.
+    DEVICE void start_scores(Scores& scores, const Element* keys) const {
         const u64 own_keys = own_lines(keys);
         auto& d = scores.blocks[0];
         wgmma_fence();
@@ -36,20 +44,28 @@ struct Attender {
             wgmma<WARP_KEYS>(Element{}, Element{}, d, a, b);
         }
         wgmma_commit();
-        wgmma_wait<0>(d);
     }
 
-    DEVICE void add_values(Sums& sums, const Scores& weights, const Element* values) const {
+    DEVICE void start_sums(Sums& sums, const Weights& weights, const Element* values) const {
         const u64 own_values = own_lines(values);
-        FragmentA narrowed[WARP_KEYS / 16][PLANES];
-        EACH(WARP_KEYS / 16) narrow_weights(narrowed[e], weights, 0, e);
         wgmma_fence();
         UNROLL for (u32 product = 0; product < PRODUCTS; product++)
             UNROLL for (u32 column = 0; column < PADDED_VALUE_SIZE; column += PANEL) EACH(WARP_KEYS / 16) {
                 const u64 b = own_values + descriptor_step<STEP_KEYS>(16 * e, part_of_b(product) * VALUE_PITCH + column);
-                wgmma<PANEL, true>(Element{}, Element{}, sums.blocks[0] + column / 8, narrowed[e][part_of_a(product)], b);
+                wgmma<PANEL, true>(Element{}, Element{}, sums.blocks[0] + column / 8, weights.fragments[e][part_of_a(product)], b);
             }
         wgmma_commit();
+    }
+
+    DEVICE void score(Scores& scores, const Element* keys, bool) const {
+        start_scores(scores, keys);
+        wgmma_wait<0>(scores.blocks[0]);
+    }
+
+    DEVICE void add_values(Sums& sums, const Scores& scores, const Element* values) const {
+        Weights weights;
+        weights.narrow(scores);
+        start_sums(sums, weights, values);
         wgmma_wait<0>(sums.blocks[0]);
     }
 };

@@ -4,6 +4,7 @@
 #include "attention/stages.cuh"
 
 static_assert(8 % WIDTH == 0 && KEY_SIZE % WIDTH == 0, "a chunk is whole vectors, and so is a row");
+static_assert(!SHUFFLES_KEYS, "keys lie in order");
 
 // This thread's chunks of LINES rows of SIZE elements, of an operand that has `lines` rows in all.
 template <class Operand, u32 LINES, u32 SIZE, u32 PITCH> struct Chunks {
@@ -42,23 +43,23 @@ struct Feeder {
     Chunks<Key, STEP_KEYS, KEY_SIZE, KEY_PITCH> keys;
     Chunks<Value, STEP_KEYS, VALUE_SIZE, VALUE_PITCH> values;
 
-    DEVICE void start(const Arguments& args, Offset head, Offset first_query) {
+    DEVICE void start(const Arguments& args, const Place& place, Offset step) {
         Chunks<Query, TILE_QUERIES, KEY_SIZE, KEY_PITCH> queries;
-        queries.fetch(args, head, first_query, args.queries);
-        load(args, head, 0);
-        queries.deposit(args, block_queries(), first_query, args.queries);
+        queries.fetch(args, place.head, place.first_query, args.queries);
+        load(args, place.head, step, 0);
+        queries.deposit(args, block_queries(), place.first_query, args.queries);
     }
 
-    DEVICE void load(const Arguments& args, Offset head, Offset step) {
+    DEVICE void load(const Arguments& args, Offset head, Offset step, u32) {
         keys.fetch(args, head, step * STEP_KEYS, args.keys);
         values.fetch(args, head, step * STEP_KEYS, args.keys);
     }
 
-    DEVICE void land(const Arguments& args, Offset step) {
+    DEVICE void land(const Arguments& args, Offset step, u32 turn) {
         // A single stage is free once every warp is done with the step before.
-        if (STAGES == 1 && step > 0) sync_block();
-        keys.deposit(args, step_keys(step), step * STEP_KEYS, args.keys);
-        values.deposit(args, step_values(step), step * STEP_KEYS, args.keys);
+        if (STAGES == 1 && turn > 0) sync_block();
+        keys.deposit(args, step_keys(turn), step * STEP_KEYS, args.keys);
+        values.deposit(args, step_values(turn), step * STEP_KEYS, args.keys);
     }
 
     static DEVICE void read_value(const Arguments& args, Offset head, Offset key, u32 vector, float (&value)[WIDTH]) {

@@ -3,13 +3,7 @@
 #include ATTEND
 
 // A row of partial results ends with its largest score and its sum of weights.
-constexpr u32 PARTIAL_PITCH = PADDED_VALUE_SIZE + 8;
-
-static_assert(WARPS_KV * TILE_QUERIES * PARTIAL_PITCH * sizeof(float) <= SHARED_BYTES, "the partial results fit");
-static_assert(!(SCALES_LATE && BIASED), "a bias is added to a scaled score");
-
-// With no bias, a positive scale commutes with the maximum. It then SCALES_LATE, by joining the exponential's own factor.
-DEVICE float exponent_factor() { return SCALES_LATE ? scale() * LOG2_E : LOG2_E; }
+constexpr u32 PARTIAL_PITCH = PADDED_VALUE_SIZE + 8, PARTIAL_BYTES = WARPS_KV * TILE_QUERIES * PARTIAL_PITCH * sizeof(float);
 
 template <class Combine> DEVICE float across_row(float value, Combine combine) {
     UNROLL for (u32 apart = 1; apart < ROW_PARTS; apart *= 2) value = combine(value, shuffle_xor(value, apart * ROW_PART_STEP));
@@ -18,31 +12,43 @@ template <class Combine> DEVICE float across_row(float value, Combine combine) {
 
 // While every score is minus infinity, subtracting that would give NaN.
 DEVICE float finite_peak(float peak) { return peak == MINUS_INFINITY ? 0 : peak; }
-DEVICE float weight(float score, float peak) {
-    return fast_exp2(SCALES_LATE ? score * exponent_factor() - peak * exponent_factor() : (score - peak) * exponent_factor());
-}
 
 // A warp's running results.
 struct OnlineSoftmax {
     Sums sums;
-    float peaks[OWN_ROWS], totals[OWN_ROWS] = {};
+    float peaks[OWN_ROWS], totals[OWN_ROWS] = {}, fades[OWN_ROWS];
 
     DEVICE OnlineSoftmax() { EACH(OWN_ROWS) peaks[e] = MINUS_INFINITY; }
 
-    // Turns scores into weights, and rescales what came before, unless these are the only ones, to the new peaks.
-    DEVICE void admit(Scores& scores, bool are_all) {
+    // Turns scores into weights. Unless they `are_scaled`, the scale joins the exponential's own factor. That is for a
+    // kernel that SCALES_LATE, whose scale is positive and so commutes with the maximum.
+    DEVICE void weigh(Scores& scores, bool are_scaled) {
+        const float factor = are_scaled ? 1 : scale();
+        float bases[OWN_ROWS];
         UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
-            float peak = peaks[row];
-            EACH(Scores::COUNT) peak = fmaxf(peak, scores.at(row, e));
-            peak = across_row(peak, [](float a, float b) { return fmaxf(a, b); });
-            const float base = finite_peak(peak), fade = fast_exp2((peaks[row] - base) * exponent_factor());
+            // Two chains are half as long.
+            float highest[2] = {MINUS_INFINITY, MINUS_INFINITY};
+            EACH(Scores::COUNT) highest[e % 2] = e < 2 ? scores.at(row, e) : fmaxf(highest[e % 2], scores.at(row, e));
+            const float own = across_row(fmaxf(highest[0], highest[1]), [](float a, float b) { return fmaxf(a, b); });
+            const float peak = fmaxf(peaks[row], own * factor);
+            bases[row] = finite_peak(peak);
+            fades[row] = fast_exp2((peaks[row] - bases[row]) * LOG2_E);
             peaks[row] = peak;
-            if (!are_all) {
-                totals[row] *= fade;
-                EACH(Sums::COUNT) sums.at(row, e) *= fade;
-            }
-            EACH(Scores::COUNT) totals[row] += scores.at(row, e) = weight(scores.at(row, e), base);
         }
+        // A bias can be so large that only this order leaves the difference.
+        if (are_scaled) UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
+            EACH(Scores::COUNT) scores.at(row, e) -= bases[row];
+            bases[row] = 0;
+        }
+        UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
+            totals[row] *= fades[row];
+            EACH(Scores::COUNT) totals[row] += scores.at(row, e) = fast_exp2(scores.at(row, e) * (factor * LOG2_E) - bases[row] * LOG2_E);
+        }
+    }
+
+    // Rescales the sums to the peaks that `weigh` has found.
+    DEVICE void fade_sums() {
+        UNROLL for (u32 row = 0; row < OWN_ROWS; row++) EACH(Sums::COUNT) sums.at(row, e) *= fades[row];
     }
 
     DEVICE void deposit(float* partial) {
@@ -66,7 +72,7 @@ DEVICE float join(float (&values)[WIDTH], const float* row, u32 column) {
     EACH(WARPS_KV) peak = fmaxf(peak, row[e * APART + PADDED_VALUE_SIZE]);
     EACH(WIDTH) values[e] = 0;
     UNROLL for (u32 kv_slice = 0; kv_slice < WARPS_KV; kv_slice++, row += APART) {
-        const float fade = fast_exp2((row[PADDED_VALUE_SIZE] - finite_peak(peak)) * exponent_factor());
+        const float fade = fast_exp2((row[PADDED_VALUE_SIZE] - finite_peak(peak)) * LOG2_E);
         Pack<float, WIDTH> sums;
         sums.load<WIDTH>(row + column, true);
         total += fade * row[PADDED_VALUE_SIZE + 1];

@@ -34,7 +34,7 @@ DEVICE void join_cluster(const Arguments& args, const Tile& tile) {
 struct Epilogue {
     Result results[2 * BATCH];
     bool real[2 * BATCH];
-    Peaks<2> peaks;
+    Peaks<(SLOTS > 1 ? 2 : 0)> peaks;
 
     // This and `fetch` go from SLOT to the end of its batch.
     template <u32 SLOT = 0> DEVICE void locate(const Arguments& args, const Tile& tile, const Accumulators& accumulators) {

@@ -25,12 +25,17 @@ KERNEL(THREADS, BLOCKS) void gemm_multistage(const Arguments args) {
     EACH(STAGES) load(e, false, B::IS_CONSTANT);
     epilogue.locate(args, tile, multiplier.accumulators);
     prefetch_weights<TileB>(args, tile);
-    rehearse_copies<TileA>(args, tile);
+    const FirstCopies<TileA> first_copies(args, tile);
     multiplier.accumulators.clear();
     if constexpr (CLUSTER_K > 1) cluster_wait();
     pdl_wait_and_release();
-    EACH(STAGES) {
-        load(e, true, !B::IS_CONSTANT);
+    UNROLL for (u32 step = 0; step < STAGES; step++) {
+        EACH(STAGE_K_TILES) {
+            const u32 number = step * STAGE_K_TILES + e;
+            if (number < FirstCopies<TileA>::K_TILES) first_copies.start(stage(step) + e * K_TILE_BYTES, number);
+            else load_operand<TileA>(args, tile, stage(step) + e * K_TILE_BYTES, position(step).k_tile + e);
+        }
+        load(step, false, !B::IS_CONSTANT);
         commit_copies();
     }
     multiplier.prepare(position(0));

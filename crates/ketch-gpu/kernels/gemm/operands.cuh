@@ -13,25 +13,63 @@ DEVICE void pdl_wait_and_release() {
 
 DEVICE u32 producer_index() { return thread_index() - (THREADS - PRODUCERS); }
 
-// Starts copying an operand's rows, with zeros for what lies past its edges.
-// With REHEARSE it only works out the addresses, which can be done before the PDL wait and is then not done again.
-template <class Side, bool REHEARSE = false> DEVICE void copy_rows(const Arguments& args, const Tile& tile, char* to, Offset k_tile) {
-    constexpr u32 ACROSS = Side::ROW_CHUNKS, DOWN = PRODUCERS / ACROSS;
-    static_assert(PRODUCERS % ACROSS == 0, "a row has a thread for each chunk");
-    const u32 own_row = producer_index() / ACROSS, own_chunk = producer_index() % ACROSS;
-    const Offset chunk = k_tile * ACROSS + own_chunk;
-    UNROLL for (u32 first = 0; first < Side::LINES; first += DOWN) {
-        const u32 row = first + own_row;
-        if (first + DOWN > Side::LINES && row >= Side::LINES) break;
-        bool real = has_k(args, chunk * Side::CHUNK_K);
-        real &= Side::has_line(args, tile, row);
-        const void* from = Side::chunk(args, tile.batch, Side::line(tile, row), chunk, real);
+// This thread's share of an operand's K tile: a chunk in every DOWNth row, one in each of its TURNS.
+template <class Side> struct OwnChunks {
+    static constexpr u32 ACROSS = Side::ROW_CHUNKS, DOWN = PRODUCERS / ACROSS, TURNS = (Side::LINES + DOWN - 1) / DOWN;
+
+    static DEVICE u32 row(u32 turn) { return turn * DOWN + producer_index() / ACROSS; }
+    static DEVICE bool exists(u32 turn) { return (turn + 1) * DOWN <= Side::LINES || row(turn) < Side::LINES; }
+
+    static DEVICE u32 position(u32 turn) {
+        static_assert(PRODUCERS % ACROSS == 0, "a row has a thread for each chunk");
         // The swizzle repeats every eight rows.
-        if (REHEARSE) settle(from);
-        else if (DOWN % 8 == 0) copy_async(to + Side::position(own_row, own_chunk) + first * Side::ROW_BYTES, from, real);
-        else copy_async(to + Side::position(row, own_chunk), from, real);
+        if (DOWN % 8 == 0) return Side::position(row(0), producer_index() % ACROSS) + turn * DOWN * Side::ROW_BYTES;
+        return Side::position(row(turn), producer_index() % ACROSS);
+    }
+
+    // It is not `real` if it lies past the operand's edges.
+    static DEVICE const void* source(const Arguments& args, const Tile& tile, Offset k_tile, u32 turn, bool& real) {
+        const Offset chunk = k_tile * ACROSS + producer_index() % ACROSS;
+        real = has_k(args, chunk * Side::CHUNK_K) & Side::has_line(args, tile, row(turn));
+        return Side::chunk(args, tile.batch, Side::line(tile, row(turn)), chunk, real);
+    }
+};
+
+// Starts copying an operand's rows, with zeros for what lies past its edges.
+template <class Side> DEVICE void copy_rows(const Arguments& args, const Tile& tile, char* to, Offset k_tile) {
+    typedef OwnChunks<Side> Own;
+    EACH(Own::TURNS) {
+        if (!Own::exists(e)) break;
+        bool real;
+        const void* from = Own::source(args, tile, k_tile, e, real);
+        copy_async(to + Own::position(e), from, real);
     }
 }
+
+// The copies of a block's first K_TILES, worked out before the PDL wait. A window's addresses take hundreds of cycles,
+// and those of later K tiles are found while these are under way.
+template <class Side> struct FirstCopies {
+    typedef OwnChunks<Side> Own;
+    static constexpr u32 MOST_COPIES = 8, FITTING = MOST_COPIES / Own::TURNS, ALL = STAGES * STAGE_K_TILES;
+    static constexpr u32 K_TILES = Side::SUPPLY != Supply::Copied ? 0 : FITTING < ALL ? FITTING : ALL;
+
+    const void* sources[K_TILES + 1][Own::TURNS];
+    u32 positions[Own::TURNS];
+    bool real[K_TILES + 1][Own::TURNS];
+
+    DEVICE FirstCopies(const Arguments& args, const Tile& tile) {
+        if constexpr (K_TILES > 0) UNROLL for (u32 number = 0; number < K_TILES; number++) EACH(Own::TURNS) {
+            sources[number][e] = Own::source(args, tile, first_k_tile(args) + number, e, real[number][e]);
+            positions[e] = Own::position(e);
+            settle_copy(shared_memory() + positions[e], sources[number][e], real[number][e]);
+        }
+    }
+
+    // Does what `load_operand` does, for one of those K tiles.
+    DEVICE void start(char* to, u32 number) const {
+        EACH(Own::TURNS) if (Own::exists(e)) copy_async(to + Side::OFFSET + positions[e], sources[number][e], real[number][e]);
+    }
+};
 
 // Computes an operand's rows and stores them.
 template <class Side> DEVICE void compute_rows(const Arguments& args, const Tile& tile, char* to, Offset k_tile) {
@@ -67,7 +105,10 @@ template <class Side> DEVICE void compute_rows(const Arguments& args, const Tile
         Accumulator elements[CHUNK_K];
         UNROLL for (u32 vector = 0; vector < VECTORS; vector++) {
             Accumulator values[K_WIDTH];
-            operands[turn][vector].evaluate(args, values, peaks);
+            // What lies past K is not watched, so that the compiler can drop its loads.
+            Peaks<1> seen = peaks;
+            operands[turn][vector].evaluate(args, values, seen);
+            if (has_k(args, first_k(turn, vector))) peaks = seen;
             EACH(K_WIDTH) elements[vector * K_WIDTH + e] = has_k(args, first_k(turn, vector)) ? values[e] : 0;
         }
         store_pack<CHUNK_K>((typename Side::Element*)(to + Side::position(row(turn), chunk(turn))), elements);
@@ -96,10 +137,6 @@ template <class Side> DEVICE void load_operand(const Arguments& args, const Tile
     if constexpr (Side::SUPPLY == Supply::Packed) copy_packed<Side>(args, tile, to + Side::OFFSET, k_tile);
     else if constexpr (Side::SUPPLY == Supply::Copied) copy_rows<Side>(args, tile, to + Side::OFFSET, k_tile);
     else compute_rows<Side>(args, tile, to + Side::OFFSET, k_tile);
-}
-
-template <class Side> DEVICE void rehearse_copies(const Arguments& args, const Tile& tile) {
-    if constexpr (Side::SUPPLY == Supply::Copied) copy_rows<Side, true>(args, tile, nullptr, first_k_tile(args));
 }
 
 // Asks L2 for the packed weights that do not fit the stages. The blocks that share them each ask for a part.

@@ -61,5 +61,4 @@ template <class Side> DEVICE void prepare_to_fill(const Arguments& args, const T
     if constexpr (Side::SUPPLY == Supply::Tma) {
         if (producer_index() == 0) prefetch_tensor_map(&Side::map(args));
     }
-    rehearse_copies<Side>(args, tile);
 }

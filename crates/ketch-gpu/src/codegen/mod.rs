@@ -2,6 +2,7 @@
 
 pub mod attention;
 mod custom;
+mod depthwise;
 mod elementwise;
 pub mod gemm;
 mod kv_append;
@@ -28,13 +29,15 @@ use crate::fuse::layout::axis_order;
 use crate::fuse::{Fusion, Group, is_anchor};
 use crate::index::Index;
 use crate::memory::{MemoryMap, Place};
-use crate::plan::{Choices, Step};
+use crate::plan::{Choices, Region, Step};
 use crate::settings::Settings;
 
 /// Alternatives over all kinds of step. Compiling them is most of the minute that a tuning may take on 16 cores.
 const MOST_ALTERNATIVES: usize = 600;
 /// Alternatives for each kind of step, however many kinds there are.
 const FEWEST_ALTERNATIVES: usize = 6;
+/// The share of L2 that can hold weights from one run to the next, beside code and activations.
+const L2_FOR_WEIGHTS: f64 = 0.7;
 
 type Result<T> = std::result::Result<T, LowerError>;
 
@@ -44,7 +47,8 @@ pub fn generate(graph: &Graph, fusion: &Fusion, settings: &Settings, alternative
     let memory = MemoryMap::new(graph, fusion, *settings);
     let wanted =
         1 + alternatives.min((MOST_ALTERNATIVES / kinds_of_group(graph, &fusion.groups)).max(FEWEST_ALTERNATIVES));
-    let mut codegen = Codegen { graph, memory, wanted, choices: Vec::new(), copies: HashMap::new() };
+    let (choices, copies, summaries) = Default::default();
+    let mut codegen = Codegen { graph, memory, wanted, choices, copies, summaries };
     for group in &fusion.groups {
         codegen.memory.watches.begin_group(codegen.choices.len());
         if codegen.call_library(group) {
@@ -59,6 +63,7 @@ pub fn generate(graph: &Graph, fusion: &Fusion, settings: &Settings, alternative
     plan.multiprocessors = settings.multiprocessors();
     let mut alternatives = codegen.choices;
     plan.steps = alternatives.iter_mut().map(|choices| choices.remove(0)).collect();
+    plan.streams_weights = plan.weight_bytes_read() as f64 > L2_FOR_WEIGHTS * settings.gpu.size.l2_bytes as f64;
     Ok(Choices { plan, alternatives, dtypes, is_float32: is_float32(graph, settings) })
 }
 
@@ -91,6 +96,8 @@ struct Codegen<'g> {
     choices: Vec<Vec<Step>>,
     /// The copies that have been materialized, by their type and innermost axis.
     copies: HashMap<(Value, DType, usize), Place>,
+    /// The summaries that have been made of attention's masks.
+    summaries: HashMap<&'g [Value], Region>,
 }
 
 impl<'g> Codegen<'g> {

@@ -1,4 +1,4 @@
-//! Reductions, pools, GEMVs and depthwise convolutions, which all run `reduce.cu`.
+//! Reductions, GEMVs, and the pools and thin convolutions that `depthwise.cu` does not suit, which all run `reduce.cu`.
 
 use ketch_ir::{Binary, DType, Dim, Op, Pool, Reduce, Shape, Tensor, Value, Window};
 
@@ -76,6 +76,11 @@ impl Codegen<'_> {
     pub(super) fn pool(&mut self, group: &Group, pool: Pool, window: &Window) -> Vec<Step> {
         let (node, taps) = (&self.graph[group.root], Shape::of(&window.size));
         let (x, shape, dtype) = (node.inputs[0], &node.ty.shape, node.ty.dtype);
+        let name = format!("{} pool {taps} {shape}", format!("{pool:?}").to_lowercase());
+        let strips = self.depthwise(group, &name);
+        if !strips.is_empty() {
+            return strips;
+        }
         let rows = Rows::new(shape.count(), taps.count(), false, &shape[1]).of_window();
         let mut result = vec![Index::from(0); shape.len()];
         spread(&rows.reduction(), &axis_order(shape.len(), 1), shape, &mut result);
@@ -84,7 +89,7 @@ impl Codegen<'_> {
         let at = [&result[..2], &position].concat();
         let reduce = if pool == Pool::Max { Reduce::Max } else { Reduce::Sum };
         let reduction = Reduction {
-            name: format!("{} pool {taps} {shape}", format!("{pool:?}").to_lowercase()),
+            name,
             rows,
             goal: Goal::Combine(reduce),
             dtype,
@@ -98,6 +103,10 @@ impl Codegen<'_> {
 
     /// A GEMM with too small an M or N to fill a tile: a depthwise convolution, or a matrix times a vector (GEMV).
     pub(super) fn gemv_or_depthwise(&mut self, group: &Group, gemm: &Gemm<'_>) -> Vec<Step> {
+        let strips = self.depthwise(group, &gemm.name());
+        if !strips.is_empty() {
+            return strips;
+        }
         let (graph, dtype) = (self.graph, self.graph.dtype(group.root));
         let Gemm { a, b, batch, m, n, k, .. } = gemm;
         let is_grouped = gemm.window().is_some() && *batch != 1;
@@ -145,7 +154,7 @@ impl Codegen<'_> {
         self.reduce(group, &reduction)
     }
 
-    fn copies_for_window(&mut self, x: Value, taps: &Dim) -> Vec<(Value, Place)> {
+    pub(super) fn copies_for_window(&mut self, x: Value, taps: &Dim) -> Vec<(Value, Place)> {
         let is_costly = *taps != 1 && self.memory.fusion.costs[x.index()] > MOST_RECOMPUTED;
         is_costly.then(|| self.materialize(x, self.memory.storage_type(x), 1)).into_iter().collect()
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use ketch_ir::{Dim, Graph, Value};
 
-use super::gemm_tile::{Instruction, Method};
+use super::gemm_tile::{Instruction, MBARRIER_BYTES, Method};
 use crate::settings::Settings;
 
 /// Warps along the queries and along the keys.
@@ -23,6 +23,9 @@ const START: f64 = 2280.0;
 const MMA_TIME: f64 = 1.423;
 /// For each score.
 const SCORE: f64 = 0.169;
+/// And for its bias, unless a summary spares most of those. For so few keys, they arrive during the start.
+const BIAS: f64 = 0.4;
+const FEW_KEYS: i64 = 128;
 // For each element of a key or value: loading its fragment, copying it, and L2's supplying it.
 const FRAGMENT: f64 = 0.00468;
 const COPY: f64 = 0.00723;
@@ -34,6 +37,20 @@ const WARPGROUP_STEP: f64 = 120.0;
 const JOIN: f64 = 0.0511;
 /// How much longer a warp takes with no other to fill its waits.
 const ALONE: f64 = 1.2;
+
+// The same for the overlapped loop, which hides most of the softmax.
+const OVERLAPPED_WGMMA_TIME: f64 = 1.25;
+const OVERLAPPED_SCORE: f64 = 0.12;
+const OVERLAPPED_ALONE: f64 = 2.3;
+/// The ring's first trip, which nothing overlaps.
+const OVERLAPPED_START: f64 = 500.0;
+/// Two are in use while one is filled. A fourth gains nothing.
+const OVERLAPPED_STAGES: usize = 3;
+/// With fewer, little overlaps.
+const FEWEST_OVERLAPPED_STEPS: i64 = 6;
+
+/// Where the keys vary, the steps that a block keeps flags for.
+const MOST_KNOWN_STEPS: usize = 1024;
 
 // Float32's are counted from the kernel's instructions, and are not fitted.
 /// A warp's instructions for each element that it brings in: plainly, and split.
@@ -58,19 +75,39 @@ pub struct FlashTile {
     pub warp_keys: usize,
     /// Whether the next step waits only in registers, at the price of a second barrier.
     has_one_stage: bool,
+    /// Whether the main loop is `attention/loop_overlapped.cuh`.
+    is_overlapped: bool,
 }
 
+#[derive(Debug)]
 pub struct AttentionSizes {
     pub heads: Dim,
     pub queries: Dim,
     pub keys: Dim,
     pub key_size: usize,
     pub value_size: usize,
+    pub is_biased: bool,
+    /// Whether the bias has a summary, by which a block skips steps.
+    pub is_summarized: bool,
 }
 
 impl FlashTile {
+    /// The threads that only load.
+    pub fn producers(&self) -> usize {
+        if self.is_overlapped { 4 * self.lanes } else { 0 }
+    }
+
     pub fn threads(&self) -> usize {
-        self.lanes * self.warps_q * self.warps_kv
+        self.lanes * self.warps_q * self.warps_kv + self.producers()
+    }
+
+    /// The registers of a producer and of a consumer, if the producers hand some over.
+    pub fn shifted_registers(&self) -> Option<(usize, usize)> {
+        match self.warps_q * self.warps_kv {
+            8 if self.is_overlapped => Some((56, 224)),
+            12 if self.is_overlapped => Some((32, 160)),
+            _ => None,
+        }
     }
 
     pub fn blocks(&self, sizes: &AttentionSizes) -> Dim {
@@ -84,7 +121,18 @@ impl FlashTile {
 
     /// The steps whose keys and values are in shared memory at once.
     pub fn stages(&self, sizes: &AttentionSizes) -> usize {
-        if self.has_one_stage || self.takes_one_step(sizes) { 1 } else { 2 }
+        match self.is_overlapped {
+            true => OVERLAPPED_STAGES,
+            false if self.has_one_stage || self.takes_one_step(sizes) => 1,
+            false => 2,
+        }
+    }
+
+    /// The steps that have flags in shared memory.
+    pub fn known_steps(&self, sizes: &AttentionSizes) -> usize {
+        let steps = sizes.keys.as_fixed().map(|keys| (keys as usize).div_ceil(self.warps_kv * self.warp_keys));
+        let known = steps.unwrap_or(MOST_KNOWN_STEPS).min(MOST_KNOWN_STEPS).next_multiple_of(MBARRIER_BYTES);
+        if sizes.is_summarized { known } else { 0 }
     }
 
     fn takes_one_step(&self, sizes: &AttentionSizes) -> bool {
@@ -104,8 +152,10 @@ impl FlashTile {
         };
         let [key_pitch, value_pitch] = [sizes.key_size, sizes.value_size].map(|size| self.padded(size) + spare);
         let (queries, keys) = (self.warps_q * self.warp_queries, self.warps_kv * self.warp_keys);
-        (element_bytes * (queries * key_pitch + self.stages(sizes) * keys * (key_pitch + value_pitch)))
-            .max(4 * self.warps_kv * queries * (self.padded(sizes.value_size) + 8))
+        let operands = element_bytes * (queries * key_pitch + self.stages(sizes) * keys * (key_pitch + value_pitch));
+        let partials = 4 * self.warps_kv * queries * (self.padded(sizes.value_size) + 8);
+        let mbarriers = if self.is_overlapped { 2 * OVERLAPPED_STAGES * MBARRIER_BYTES } else { 0 };
+        operands.max(partials) + mbarriers + self.known_steps(sizes)
     }
 
     /// The elements of the next step that wait in a thread's registers.
@@ -118,16 +168,19 @@ impl FlashTile {
     fn registers(&self, sizes: &AttentionSizes, settings: &Settings) -> usize {
         let [sums, scores] =
             [self.padded(sizes.value_size), self.warp_keys].map(|size| self.warp_queries * size / self.lanes);
-        let float32 = self.fetched(sizes)
+        let more = self.fetched(sizes)
             + match self.method {
+                // The weights of the step before, and any biases that every step needs.
+                Method::Direct if self.is_overlapped && sizes.is_biased && !sizes.is_summarized => scores,
+                Method::Direct if self.is_overlapped => scores / 2,
                 Method::Direct => 0,
                 // A step's own sums, and both parts of its weights.
                 Method::Split => sums + scores / 2,
                 Method::Simt => 16 * self.warp_queries / self.lanes + 16,
             };
         match self.instruction {
-            Instruction::Mma => self.mma_registers(sizes, settings) + float32,
-            _ => sums + scores + float32,
+            Instruction::Mma => self.mma_registers(sizes, settings) + more,
+            _ => sums + scores + more,
         }
     }
 
@@ -143,6 +196,9 @@ impl FlashTile {
 
     /// The blocks that should share a multiprocessor, so that one's loads overlap another's arithmetic.
     pub fn blocks_at_once(&self, sizes: &AttentionSizes, settings: &Settings) -> usize {
+        if self.shifted_registers().is_some() {
+            return 1;
+        }
         let wanted = self.blocks(sizes).ceil_div(settings.multiprocessors()).hint() as usize;
         let registers = self.registers(sizes, settings) + if self.instruction == Instruction::Wgmma { 32 } else { 48 };
         wanted.min(settings.gpu.occupancy(self.threads(), registers, self.shared_bytes(sizes))).clamp(1, 6)
@@ -168,11 +224,18 @@ impl FlashTile {
             Method::Split => (3.0, SCORE + SPLIT_SCORE, SPLIT_FEED, 2.0),
             Method::Simt => (1.0, SCORE, FEED, 2.0),
         };
-        let step = queries * keys * (products * pace * size + score)
+        let bias = if sizes.is_biased && !sizes.is_summarized && sizes.keys.hint() > FEW_KEYS { BIAS } else { 0.0 };
+        let step = queries * keys * (products * pace * size + score + bias)
             + keys * size * (fragment + feed / self.warps_q as f64)
             + fixed * if self.has_one_stage { 1.5 } else { 1.0 };
         let loads = CACHE * halves * average * self.warps_kv as f64 * keys * size;
         let ends = START * waves + JOIN * warps * queries * value_size;
+        if self.is_overlapped {
+            let step = queries * keys * (OVERLAPPED_WGMMA_TIME * pace * size + OVERLAPPED_SCORE + bias) + fixed;
+            let busy = step * (warps / 4.0).max(OVERLAPPED_ALONE * waves);
+            return LAUNCH_MICROSECONDS
+                + settings.microseconds(steps * busy.max(loads) + ends + OVERLAPPED_START * waves);
+        }
         LAUNCH_MICROSECONDS + settings.microseconds(steps * (step * (warps / 4.0).max(ALONE * waves) + loads) + ends)
     }
 }
@@ -186,6 +249,8 @@ impl AttentionSizes {
             keys: keys[2].clone(),
             key_size: keys[3].pin() as usize,
             value_size: values[3].pin() as usize,
+            is_biased: inputs.len() > 3,
+            is_summarized: false,
         }
     }
 
@@ -206,7 +271,15 @@ impl AttentionSizes {
                         warps_kv,
                         warp_keys,
                         has_one_stage,
+                        is_overlapped: false,
                     };
+                    let can_overlap = (method, instruction) == (Method::Direct, Instruction::Wgmma)
+                        && warps_q * warps_kv <= 12
+                        && warp_keys >= 64;
+                    let steps = self.keys.ceil_div(warps_kv * warp_keys).hint();
+                    if can_overlap && gpu.has_tma && steps >= FEWEST_OVERLAPPED_STEPS {
+                        tiles.push(FlashTile { is_overlapped: true, ..tile });
+                    }
                     let has_choice = method != Method::Direct && !tile.takes_one_step(self);
                     tiles.extend(
                         [tile].into_iter().chain(has_choice.then_some(FlashTile { has_one_stage: true, ..tile })),
@@ -226,10 +299,13 @@ impl AttentionSizes {
         }
         tiles.retain(|tile| {
             let registers = tile.registers(self, settings) + gpu.compiler.attention_overhead;
+            // Such a consumer needs none for loading.
+            let room = tile.shifted_registers().map_or(gpu.registers_for(tile.threads()), |shares| shares.1 + 8);
             tile.shared_bytes(self) <= gpu.shared_bytes_per_block
-                && registers <= gpu.registers_for(tile.threads())
+                && registers <= room
                 && tile.fetched(self) <= MOST_FETCHED
         });
+        tracing::trace!("{self:?}");
         tiles.sort_by(|a, b| a.microseconds(self, settings).total_cmp(&b.microseconds(self, settings)));
         tiles
     }
@@ -240,6 +316,7 @@ impl fmt::Display for FlashTile {
         let Self { warps_q, warp_queries, warps_kv, warp_keys, .. } = self;
         let split = if self.method == Method::Split { ", split float32" } else { "" };
         let stages = if self.has_one_stage { ", one stage" } else { "" };
-        write!(f, "{} {warps_q}x{warp_queries} by {warps_kv}x{warp_keys}{stages}{split}", self.instruction)
+        let overlapped = if self.is_overlapped { ", overlapped" } else { "" };
+        write!(f, "{} {warps_q}x{warp_queries} by {warps_kv}x{warp_keys}{stages}{overlapped}{split}", self.instruction)
     }
 }

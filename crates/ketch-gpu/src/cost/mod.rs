@@ -1,6 +1,7 @@
-//! The tile configurations that GEMM and flash attention can have, and the cost models that rank them.
+//! The tile configurations that GEMMs, depthwise convolutions and flash attention can have, and the cost models that rank them.
 
 pub mod attention;
+pub mod depthwise;
 mod gemm_search;
 pub mod gemm_tile;
 mod gemm_time;

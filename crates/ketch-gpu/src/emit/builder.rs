@@ -114,14 +114,13 @@ impl<'a, 'g> KernelBuilder<'a, 'g> {
     /// A step that runs the kernel in a file of `kernels`, which is named for its path: `gemm/simt.cu` defines
     /// `gemm_simt`. The caller gives the step its name and its origins.
     pub fn finish(mut self, file: &str, config: impl Into<Field>, geometry: Geometry, mut cost: Cost) -> Step {
-        let (config, settings, has_wide_offsets) =
-            (config.into(), self.memory.settings, self.memory.needs_wide_offsets());
+        let (config, settings) = (config.into(), self.memory.settings);
         let Geometry { grid, threads, cluster, shared_bytes } = geometry;
         let launch = format!(
             "typedef {} Offset;\nconstexpr u32 THREADS = {threads}, SHARED_BYTES = {shared_bytes};\n",
-            if has_wide_offsets { "u64" } else { "u32" }
+            if self.memory.needs_wide_offsets() { "u64" } else { "u32" }
         );
-        let declarations = print::declare(&config, &mut self.arguments, has_wide_offsets);
+        let declarations = print::declare(&config, &mut self.arguments, self.memory.offsets);
         let source = self.memory.shared_source(&(launch + &files::expand(file, &config, &declarations)));
 
         let bytes = |region: &Region| (region.runs * region.run_bytes) as f64;

@@ -110,6 +110,8 @@ impl<'a> BoundKernel<'a> {
             pdl: launch.pdl,
             arguments: &[],
             footprint: &[],
+            // The footprint starts with the reads.
+            streamed: plan.streamed_weight(step),
         };
         Ok(Self { launch, arguments, footprint })
     }

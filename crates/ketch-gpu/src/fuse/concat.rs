@@ -41,7 +41,10 @@ pub(super) fn enclose(
             () if uses.outputs.contains(part) => Some("is an output"),
             () => None,
         };
-        let levels = 1 + node.inputs.iter().filter_map(|part| assembled.get(part)).max().unwrap_or(&0);
+        // A concatenation within another along the same axis only adds a constant.
+        let levels_above =
+            |part: &Value| Some(assembled.get(part)? + usize::from(!is_concat || graph[*part].op != node.op));
+        let levels = node.inputs.iter().filter_map(levels_above).max().unwrap_or(1);
         let reason = node.inputs.iter().find_map(|part| fault_of(part).map(|fault| format!("{part} {fault}")));
         let reason = reason
             .or_else(|| (levels > MOST_LEVELS).then(|| format!("its parts are nested {MOST_LEVELS} deep already")))

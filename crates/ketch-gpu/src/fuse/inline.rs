@@ -1,14 +1,17 @@
 //! Stops inlining where computing an element again costs more than a kernel that stores it.
 
 use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use ketch_ir::{Graph, Op, Value};
 
-use super::Uses;
 use super::refusal::{Attempt, Refusals};
+use super::{Uses, sampling};
 
-/// Bounds a kernel's text, its arguments and the depth of recursion that writes it.
-const MOST_NODES: usize = 128;
+/// Bounds a kernel's text and its arguments.
+const MOST_TERMS: usize = 128;
+/// Bounds the recursion that writes it.
+const MOST_DEPTH: usize = 128;
 /// The cost above which a value with several readers is stored.
 const MOST_SHARED: usize = 24;
 /// The cost above which a value that a broadcast repeats many times is stored.
@@ -19,16 +22,56 @@ const MANY_REPEATS: i64 = 1 << 21;
 const MOST_RESHAPES: usize = 4;
 
 /// What inlining one element involves.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Tree {
-    nodes: usize,
-    /// Loads and arithmetic.
+    /// A digest for each load and operation, which those share that fused code does only once.
+    terms: Vec<u64>,
+    /// Loads and arithmetic, counted on every path.
     cost: usize,
-    /// Along the worst path.
+    /// These two are along the worst path.
+    depth: usize,
     reshapes: usize,
 }
 
-const LOAD: Tree = Tree { nodes: 1, cost: 1, reshapes: 0 };
+fn digest(parts: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    parts.hash(&mut hasher);
+    hasher.finish()
+}
+
+impl Tree {
+    fn load(value: Value) -> Self {
+        Self { terms: vec![digest(value)], cost: 1, depth: 1, reshapes: 0 }
+    }
+
+    /// From its operands' trees.
+    fn of(graph: &Graph, value: Value, trees: &[Self]) -> Self {
+        let node = &graph[value];
+        // Converting a byte is paid for by the smaller load.
+        let is_free = node.op.is_view() || (node.op == Op::Cast && graph.dtype(node.inputs[0]).bytes() == 1);
+        let mut tree = Self { terms: Vec::from_iter((!node.op.is_view()).then(|| digest(value))), ..Self::default() };
+        for (position, operand) in node.inputs.iter().map(|input| &trees[input.index()]).enumerate() {
+            // A term is done again wherever it is wanted at other coordinates.
+            let coordinates = match &node.op {
+                op if op.is_elementwise() => None,
+                Op::Gather(_) if position > 0 => Some(digest((Op::Broadcast, &node.ty.shape))),
+                op if op.is_view() => Some(digest((op, &node.ty.shape))),
+                _ => Some(digest((value, position))),
+            };
+            tree.terms.extend(operand.terms.iter().map(|&term| coordinates.map_or(term, |at| digest((term, at)))));
+            tree.cost += operand.cost;
+            (tree.depth, tree.reshapes) = (tree.depth.max(operand.depth), tree.reshapes.max(operand.reshapes));
+        }
+        tree.terms.sort_unstable();
+        tree.terms.dedup();
+        Self {
+            cost: (tree.cost + usize::from(!is_free)).min(MOST_TERMS),
+            depth: tree.depth + 1,
+            reshapes: tree.reshapes + usize::from(node.op == Op::Reshape),
+            ..tree
+        }
+    }
+}
 
 /// Marks more values as stored. Returns them, and the cost of reading an element of each value.
 pub(super) fn limit(
@@ -38,32 +81,30 @@ pub(super) fn limit(
     stored: &mut [bool],
     refusals: &mut Refusals,
 ) -> (Vec<Value>, Vec<usize>) {
-    let mut kept = Vec::new();
+    let (mut kept, is_position) = (Vec::new(), sampling::positions(graph, uses));
     let mut trees: Vec<Tree> = Vec::with_capacity(graph.len());
     for value in graph.values() {
         let node = &graph[value];
         if stored[value.index()] || owners.contains_key(&value) || node.inputs.is_empty() {
             let is_literal = graph.as_constant(value).is_some_and(|tensor| tensor.len() == 1);
-            trees.push(if is_literal { Tree::default() } else { LOAD });
+            trees.push(if is_literal { Tree::default() } else { Tree::load(value) });
             continue;
         }
-        let operands = || node.inputs.iter().map(|input| trees[input.index()]);
-        // Converting a byte is paid for by the smaller load.
-        let is_free = node.op.is_view() || (node.op == Op::Cast && graph.dtype(node.inputs[0]).bytes() == 1);
-        let tree = Tree {
-            nodes: 1 + operands().map(|tree| tree.nodes).sum::<usize>(),
-            cost: usize::from(!is_free) + operands().map(|tree| tree.cost).sum::<usize>(),
-            reshapes: usize::from(node.op == Op::Reshape) + operands().map(|tree| tree.reshapes).max().unwrap_or(0),
-        };
+        let tree = Tree::of(graph, value, &trees);
+        for input in node.inputs.iter().filter(|input| uses.users[input.index()].last() == Some(&value)) {
+            trees[input.index()].terms = Vec::new();
+        }
         let users = &uses.users[value.index()];
         let count = |value: Value| graph.shape(value).count().hint();
         let repeats =
             users.iter().filter(|&&user| graph[user].op == Op::Broadcast).map(|&user| count(user)).max().unwrap_or(0);
         let is_repeated = repeats / 8 >= count(value);
-        let reason = if tree.nodes > MOST_NODES {
-            Some(format!("it would bring more than {MOST_NODES} nodes with it"))
+        let reason = if tree.terms.len() > MOST_TERMS || tree.depth > MOST_DEPTH {
+            Some(format!("it would bring more than {MOST_TERMS} nodes with it"))
         } else if tree.reshapes > MOST_RESHAPES {
             Some(format!("it comes through more than {MOST_RESHAPES} reshapes"))
+        } else if is_position[value.index()] {
+            None
         } else if users.len() > 1 && tree.cost > MOST_SHARED {
             Some(format!("each of its {} readers would do {} loads and operations", users.len(), tree.cost))
         } else if is_repeated && tree.cost > if repeats < MANY_REPEATS { MOST_REPEATED } else { 1 } {
@@ -79,7 +120,7 @@ pub(super) fn limit(
             stored[value.index()] = true;
             kept.push(value);
         }
-        trees.push(if keep { LOAD } else { tree });
+        trees.push(if keep { Tree::load(value) } else { tree });
     }
     (kept, trees.iter().map(|tree| tree.cost).collect())
 }

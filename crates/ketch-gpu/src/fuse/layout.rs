@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use ketch_ir::{Dim, Graph, Op, Value};
+use ketch_ir::{Coordinate, Dim, Graph, Op, Value};
 
 use super::Fusion;
 
@@ -30,7 +30,11 @@ pub fn inner_axes(graph: &Graph, fusion: &Fusion) -> Vec<InnerAxes> {
         let is_port = outputs.contains(&value);
         let natural = match &node.op {
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool(..) => Some(1),
-            Op::MatMul | Op::Attention { .. } | Op::Gather(_) | Op::Scatter(..) => None,
+            Op::MatMul | Op::Attention { .. } | Op::Scatter(..) => None,
+            Op::Gather(sources) => match sources.get(axes[node.inputs[0].index()].inner) {
+                Some(&Coordinate::Axis(axis)) => Some(axis),
+                _ => None,
+            },
             Op::Transpose(order) => order.iter().position(|&axis| axis == axes[node.inputs[0].index()].inner),
             Op::Reshape => same_axis(graph.shape(node.inputs[0]), axes[node.inputs[0].index()].inner, shape),
             _ => {

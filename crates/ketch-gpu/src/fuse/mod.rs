@@ -11,6 +11,7 @@ mod inline;
 pub mod layout;
 pub mod precision;
 mod refusal;
+mod sampling;
 mod text;
 
 use std::collections::{HashMap, HashSet};

@@ -270,6 +270,19 @@ impl Index {
 
     /// C++ of type `Offset`, which is unsigned and wraps. `size` spells a dimension.
     pub fn text(&self, size: &mut dyn FnMut(&Dim) -> String) -> String {
+        self.sum_text("", size)
+    }
+
+    /// The same as an `i32`. A signed sum cannot wrap, so the compiler can share one address among neighbouring loads.
+    pub fn signed_text(&self, size: &mut dyn FnMut(&Dim) -> String) -> String {
+        self.sum_text("(i32)", size)
+    }
+
+    pub fn constant(&self) -> &Dim {
+        &self.constant
+    }
+
+    fn sum_text(&self, cast: &str, size: &mut dyn FnMut(&Dim) -> String) -> String {
         let mut parts: Vec<_> = self.terms.iter().map(|(term, scale)| (Some(term), scale)).collect();
         if self.constant != 0 || parts.is_empty() {
             parts.push((None, &self.constant));
@@ -286,9 +299,9 @@ impl Index {
                 (false, false) => " + ",
             };
             text += &match term {
-                Some(term) if magnitude == 1 => format!("({})", term.text(size)),
-                Some(term) => format!("{} * {}", term.text(size), size(&magnitude)),
-                None => size(&magnitude),
+                Some(term) if magnitude == 1 => format!("{cast}({})", term.text(size)),
+                Some(term) => format!("{cast}({}) * {cast}{}", term.text(size), size(&magnitude)),
+                None => format!("{cast}{}", size(&magnitude)),
             };
         }
         text

@@ -3,6 +3,7 @@
 mod attention;
 mod deferred_norm;
 mod group_norm;
+mod growing_concat;
 mod integer;
 mod long_rows;
 
@@ -11,6 +12,7 @@ use std::collections::HashSet;
 use ketch_ir::{DType, Error, Graph, Node, Op, PadMode, Pool, Reduce, Result, Tensor, UnpackBy, Value};
 use ketch_opt::{Abilities, Rewriter, Rewritten, expand, without_dead_code};
 
+use self::growing_concat::GrowingConcats;
 use crate::codegen::attention::{flash, simt};
 use crate::codegen::gemm::Gemm;
 use crate::emit::identity;
@@ -22,7 +24,10 @@ const ABILITIES: Abilities = Abilities { unpacking: UnpackBy::Shifts, moves_zero
 pub fn legalize(graph: &Graph, settings: &Settings) -> Result<Graph> {
     let old = &expand(graph, ABILITIES)?;
     // It has no rules, since folding would undo some of the replacements.
-    let mut legal = Rewriter::new(old).copy_with(|r, value| replacement(r, old, value, settings))?;
+    let mut concats = GrowingConcats::default();
+    let mut legal = Rewriter::new(old).copy_with(|r, value| {
+        replacement(r, old, value, settings)?.map_or_else(|| concats.nested(r, old, value), |other| Ok(Some(other)))
+    })?;
     let mut taken = HashSet::new();
     legal.replace_outputs(|graph, output| match () {
         () if !graph[output].inputs.is_empty() && taken.insert(output) => Ok(output),

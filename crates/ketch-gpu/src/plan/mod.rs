@@ -2,6 +2,7 @@
 
 mod call;
 pub(crate) mod overlap;
+mod streaming;
 pub(crate) mod validate;
 
 use std::collections::{BTreeSet, HashMap};
@@ -38,6 +39,8 @@ pub struct Plan {
     pub promoted: Vec<Origin>,
     /// Those of the GPU that it is for.
     pub multiprocessors: usize,
+    /// Whether a run reads more weights than L2 can keep until the next.
+    pub streams_weights: bool,
 }
 
 /// A float32 value that is narrowed to float16.

@@ -6,8 +6,9 @@
 use crate::plan::Step;
 use crate::plan::overlap::conflict;
 
-/// What a dependency costs between streams, over and above one within a stream, in microseconds.
+/// What a dependency costs between streams, over and above one within a stream, in microseconds. PDL hides most of it.
 const CROSSING: f64 = 1.5;
+const CROSSING_WITH_PDL: f64 = 0.2;
 /// No step takes less, whatever its estimate says.
 const SHORTEST: f64 = 1.0;
 /// The part of a step that leaves the GPU idle however many blocks it has.
@@ -48,8 +49,10 @@ impl Branches {
         let length = |chain: &[usize]| chain.iter().map(|&step| times[step]).sum::<f64>();
         chains[1..].sort_by(|a, b| length(b).total_cmp(&length(a)));
         let crowding: Vec<_> = steps.iter().map(|step| crowding(step, multiprocessors)).collect();
+        let has_pdl = steps.iter().filter_map(Step::launch).any(|launch| launch.pdl);
+        let crossing = if has_pdl { CROSSING_WITH_PDL } else { CROSSING };
         for chain in (0..ROUNDS).flat_map(|_| &chains[1..]) {
-            branches.place_chain(chain, most_streams, &|branches| branches.estimate(&times, &crowding));
+            branches.place_chain(chain, most_streams, &|branches| branches.estimate(&times, &crowding, crossing));
         }
         if branches.streams.iter().all(|&stream| stream == 0) {
             // The plan's own order keeps fewer buffers alive.
@@ -86,13 +89,13 @@ impl Branches {
     }
 
     /// When the last step ends. Work that fills the GPU delays stream 0 as much from beside it as on it.
-    fn estimate(&self, times: &[f64], crowding: &[f64]) -> f64 {
+    fn estimate(&self, times: &[f64], crowding: &[f64], crossing: f64) -> f64 {
         let mut ends = vec![0.0; times.len()];
         let mut free = vec![0.0; self.streams.iter().max().map_or(1, |last| last + 1)];
         let mut delay = 0.0;
         for &step in &self.order {
             let stream = self.streams[step];
-            let ready = |&need: &usize| ends[need] + if self.streams[need] == stream { 0.0 } else { CROSSING };
+            let ready = |&need: &usize| ends[need] + if self.streams[need] == stream { 0.0 } else { crossing };
             ends[step] = self.needs[step].iter().map(ready).fold(free[stream], f64::max) + times[step];
             free[stream] = ends[step];
             delay += if stream == 0 { 0.0 } else { crowding[step] };

@@ -14,8 +14,10 @@ use crate::float32::{ATTENTION, DOUBLES, PRODUCT, SPLIT_TOLERANCE};
 use crate::hopper::many_tiles;
 use crate::large_norms::LONG_ROWS;
 use crate::layers::{LAYERS, layer};
+use crate::masks::windowed_attention;
 use crate::order::{scan_graphs, scatter_graph, sort_graphs};
 use crate::suppress::suppress_graph;
+use crate::windows::large_depthwise;
 use crate::{optimized, run_plan, settings};
 
 pub fn kernel_files() -> Vec<(PathBuf, String)> {
@@ -42,7 +44,7 @@ fn cases() -> impl Iterator<Item = Case> {
         Tensor::new(&ty.shape.hints(), &numbers).unwrap()
     });
     let graphs = [scan_graphs().remove(3), sort_graphs().remove(2), suppress_graph([1, 5, 33, 33], true)];
-    let layers = [1, 5, 7, 9, 12]
+    let layers = [1, 5, 7, 8, 9, 12]
         .into_iter()
         .map(|index| layer(LAYERS[index]))
         .chain([many_tiles()])
@@ -52,6 +54,7 @@ fn cases() -> impl Iterator<Item = Case> {
         .chain([scatter, caches(1)])
         .chain(plain_attentions())
         .chain(recurrent_layers())
+        .chain([large_depthwise()])
 }
 
 fn in_its_precision(case: Case) -> (Case, Precision) {
@@ -67,9 +70,8 @@ fn every_kernel_file_is_run_and_gives_right_results() {
     let device = Device::sim(Simulation::default());
     let mut unused = kernel_files();
     assert!(unused.len() > 20);
-    for (case, precision) in
-        cases().map(in_its_precision).chain([(layer(LAYERS[1]).stored_as(DType::F16), Precision::F16)])
-    {
+    let narrowed = [layer(LAYERS[1]).stored_as(DType::F16), windowed_attention()].map(|case| (case, Precision::F16));
+    for (case, precision) in cases().map(in_its_precision).chain(narrowed) {
         let choices =
             lower_with_alternatives(&optimized(&case.graph), &settings(&device, precision), usize::MAX / 2).unwrap();
         for pick in 0..=choices.alternatives.iter().map(Vec::len).max().unwrap() {

@@ -24,6 +24,7 @@ mod laws;
 mod layers;
 mod libraries;
 mod long_rows;
+mod masks;
 mod nvrtc;
 mod order;
 mod plans;
@@ -33,6 +34,7 @@ mod refusals;
 mod sizes;
 mod suppress;
 mod transforms;
+mod windows;
 
 use ketch_device::{Device, Simulation, Toolchain};
 use ketch_gpu::exec::{Options, Program};

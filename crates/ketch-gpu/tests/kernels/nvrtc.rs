@@ -15,11 +15,13 @@ use crate::float32::{ATTENTION, DOUBLES, PRODUCT};
 use crate::integers::{integer_layers, quantized_network};
 use crate::large_norms::LONG_ROWS;
 use crate::layers::{LAYERS, layer};
+use crate::masks::windowed_attention;
 use crate::optimized;
 use crate::order::{scan_graphs, scatter_graph, sort_graphs};
 use crate::sizes::varying_layers;
 use crate::suppress::suppress_graph;
 use crate::transforms::TRANSFORMED_A;
+use crate::windows::large_depthwise;
 
 /// Graphs that between them need every kind of kernel.
 pub fn every_kind() -> impl Iterator<Item = Graph> {
@@ -29,7 +31,9 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
         .chain([quantized_network(), gated_layer(1), gated_layer(21), caches(1), caches(5)])
         .chain(plain_attentions())
         .chain(varying_layers())
-        .chain(recurrent_layers());
+        .chain(recurrent_layers())
+        .chain([large_depthwise()])
+        .chain([windowed_attention()]);
     let cases = LAYERS
         .iter()
         .chain(TRANSFORMED_A)

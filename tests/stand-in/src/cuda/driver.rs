@@ -50,6 +50,7 @@ exports! {
             18 => 0,
             75 => capability(device)? / 10,
             76 => capability(device)? % 10,
+            109 => if capability(device)? >= 80 { super::graphs::LARGEST_WINDOW as i32 } else { 0 },
             _ => return Err(INVALID_VALUE),
         }
     }

@@ -9,6 +9,9 @@ use crate::graphs::{Enqueued, Executable, Graph, UserObject, list};
 use crate::kernels::{Dispatch, Module};
 use crate::state::{CURRENT, State};
 
+/// A real one is 128 MiB.
+pub const LARGEST_WINDOW: u32 = 4096;
+const ACCESS_POLICY_WINDOW: u32 = 1;
 const CLUSTER_DIMENSION: u32 = 4;
 const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
 
@@ -51,6 +54,14 @@ unsafe fn dispatch(state: &State, parameters: &Parameters) -> Outcome<Dispatch> 
     Dispatch::new(state, function, sizes, shared_bytes, arguments)
 }
 
+/// `CUaccessPolicyWindow` is an address, a size, the share of hits, and the policies for hits and for misses.
+fn window(state: &mut State, words: &[u32; 16]) -> Outcome {
+    let is_streaming = words[3..7] == [0, 1f32.to_bits(), 1, 1];
+    require!(is_streaming && (1..=LARGEST_WINDOW).contains(&words[2]), "a window of {words:x?}");
+    state.count("streaming windows", 1);
+    Ok(())
+}
+
 fn cluster(sizes: &[u32]) -> Outcome<usize> {
     require!(sizes[..2] == [1, 1], "a cluster of {:?}", &sizes[..3]);
     Ok(sizes[2] as usize)
@@ -71,6 +82,7 @@ exports! {
         let mut uses_pdl = false;
         for [tag, _, value @ ..] in (0..attribute_count as usize).map(|index| *attributes.add(index)) {
             match tag {
+                ACCESS_POLICY_WINDOW => window(state, &value)?,
                 CLUSTER_DIMENSION => launch.cluster = cluster(&value)?,
                 PROGRAMMATIC_STREAM_SERIALIZATION => uses_pdl = value[0] != 0,
                 _ => require!(false, "attribute {tag}"),
@@ -100,9 +112,12 @@ exports! {
     fn cuGraphAddKernelNode_v2(node: *mut usize, graph: usize, after: *const usize, count: usize, launch: &Parameters) {
         *node = state.add_node(graph, Enqueued::Launch(dispatch(state, launch)?), list(after, count)?)?
     }
-    fn cuGraphKernelNodeSetAttribute(node: usize, attribute: u32, value: &[u32; 3]) {
-        require!(attribute == CLUSTER_DIMENSION, "attribute {attribute}");
-        state.kernel_node(node)?.cluster = cluster(value)?
+    fn cuGraphKernelNodeSetAttribute(node: usize, attribute: u32, value: &[u32; 16]) {
+        match attribute {
+            ACCESS_POLICY_WINDOW => window(state, value)?,
+            CLUSTER_DIMENSION => state.kernel_node(node)?.cluster = cluster(value)?,
+            _ => require!(false, "attribute {attribute}"),
+        }
     }
     fn cuGraphAddDependencies_v2(graph: usize, from: &usize, to: &usize, data: &[u8; 8], count: usize) {
         require!((count, data) == (1, &[1, 0, 1, 0, 0, 0, 0, 0]), "{count} edges with {data:?}");

@@ -2,6 +2,7 @@
 
 use ketch_ir::{DType, Dim, Graph, SoftmaxGuard, Value};
 
+use super::summary::{StepsConfig, summarized_shape};
 use super::{AttentionConfig, COORDINATES, MOST_RECOMPUTED, ScoreConfig};
 use crate::codegen::{Codegen, Result, vector_width};
 use crate::cost::attention::{AttentionSizes, FlashTile};
@@ -10,6 +11,7 @@ use crate::emit::{ChunkAddress, Functor, Geometry, Include, KernelBuilder, Piece
 use crate::fuse::Group;
 use crate::fuse::precision::{Multiplication, operand_type};
 use crate::index::Index;
+use crate::memory::Place;
 use crate::plan::{Cost, Step};
 use crate::settings::Settings;
 
@@ -17,6 +19,8 @@ use crate::settings::Settings;
 const LARGEST_HEAD: i64 = 256;
 /// As in `attention/attend_wgmma.cuh`.
 const PANEL: usize = 64;
+/// Likewise in `attention/flash_tile.cuh`.
+const BAND: usize = 32;
 /// With more queries than this, so many blocks read each key that a costly one is stored first.
 const FEW_BLOCKS_OF_QUERIES: i64 = 256;
 
@@ -36,6 +40,14 @@ kernel_config! {
     /// For `attention/flash.cu`. It and its headers explain the names.
     struct FlashConfig {
         attention: AttentionConfig,
+        heads: Dim,
+        steps: StepsConfig,
+        /// The header that has the main loop.
+        main_loop: Include,
+        /// These three are for `attention/loop_overlapped.cuh`.
+        producers: usize,
+        producer_registers: usize,
+        consumer_registers: usize,
         /// The type of the operands in shared memory.
         element: Type,
         planes: usize,
@@ -99,7 +111,8 @@ impl Codegen<'_> {
             Multiplication::SimtOrSplit => (None, &[Method::Simt, Method::Split]),
             Multiplication::Simt => (None, &[Method::Simt]),
         };
-        let sizes = AttentionSizes::of(graph, &node.inputs);
+        let summarized = summarized_shape(graph, &node.inputs);
+        let sizes = AttentionSizes { is_summarized: summarized.is_some(), ..AttentionSizes::of(graph, &node.inputs) };
         // The element of a tensor whose heads may each serve several query heads.
         let vector_at = |shape: &[Dim], width: usize| {
             let mut at = Index::coordinate("head", &sizes.heads).unravel(&node.ty.shape[..2]);
@@ -112,7 +125,7 @@ impl Codegen<'_> {
         let (mut chunks, mut copies) = (Vec::new(), Vec::new());
         for (position, (value, at)) in operands.iter().enumerate() {
             if let Some(half) = half {
-                let pieces = self.chunks_of(*value, at, half);
+                let pieces = self.chunks_of(*value, at, half, &mut copies);
                 chunks.push(
                     pieces.ok_or_else(|| self.unsupported(group.root, "its operands are not aligned".to_owned()))?,
                 );
@@ -123,6 +136,7 @@ impl Codegen<'_> {
                 copies.push(self.materialize(*value, self.memory.storage_type(*value), 3));
             }
         }
+        let summary = summarized.map(|shape| self.summarize(group, shape, width, &copies));
         let operands = |kernel: &mut KernelBuilder<'_, '_>| {
             let [query_chunk, key_chunk, value_chunk] =
                 [0, 1, 2].map(|position| chunks.get(position).map(|pieces| kernel.chunk_address(&COORDINATES, pieces)));
@@ -139,11 +153,23 @@ impl Codegen<'_> {
             value_size: sizes.value_size,
             scores: ScoreConfig::new(&node.inputs, scale, guard),
         };
-        let (masks, bias_width, wanted) = (&node.inputs[3..], vector_width(&sizes.keys, 2), self.wanted);
+        let (masks, wanted) = (&node.inputs[3..], self.wanted);
         let step = |tile: FlashTile| {
-            let mut kernel = self.kernel(&copies);
+            let mut kernel = self.kernel(if half.is_some() { &[] } else { &copies });
+            let can_shuffle = half.is_some() && !masks.is_empty() && tile.warp_keys.is_multiple_of(BAND);
+            let bias_width = vector_width(&sizes.keys, if can_shuffle { 8 } else { 2 });
+            let (producer_registers, consumer_registers) = tile.shifted_registers().unwrap_or_default();
             let config = FlashConfig {
                 attention: attention.clone(),
+                heads: if summary.is_some() { sizes.heads.clone() } else { 1.into() },
+                steps: StepsConfig::new(&mut kernel, summary.as_ref(), &sizes.heads, tile.known_steps(&sizes)),
+                main_loop: Include(match tile.producers() {
+                    0 => "attention/loop_in_turn.cuh",
+                    _ => "attention/loop_overlapped.cuh",
+                }),
+                producers: tile.producers(),
+                producer_registers,
+                consumer_registers,
                 element: Type::Stored(half.unwrap_or(if tile.method == Method::Split {
                     DType::Bf16
                 } else {
@@ -162,7 +188,7 @@ impl Codegen<'_> {
                 bias_width,
                 result: kernel.fused(width).into_result(&COORDINATES, group, vector_at(shape, width)),
                 // That rounds a large peak, which float32 would notice.
-                scales_late: half.is_some() && masks.is_empty() && f32::from_bits(scale) > 0.0,
+                scales_late: half.is_some() && f32::from_bits(scale) > 0.0,
                 attend: Include(match tile.instruction {
                     Instruction::Fma => "attention/attend_simt.cuh",
                     Instruction::Mma => "attention/attend_mma.cuh",
@@ -191,10 +217,17 @@ impl Codegen<'_> {
         Ok(sizes.tiles(&settings, methods).into_iter().take(wanted).map(step).collect())
     }
 
-    /// Where each chunk of an operand lies in 16 bits, once a copy has been made if need be.
-    fn chunks_of(&mut self, value: Value, at: &[Index], half: DType) -> Option<Vec<Piece>> {
+    /// Where each chunk of an operand lies in 16 bits, once a copy has been made and added to `copies` if need be.
+    fn chunks_of(
+        &mut self,
+        value: Value,
+        at: &[Index],
+        half: DType,
+        copies: &mut Vec<(Value, Place)>,
+    ) -> Option<Vec<Piece>> {
         self.kernel(&[]).chunks(value, at, &[], half).or_else(|| {
             let copy = self.materialize(value, half, 3);
+            copies.push(copy.clone());
             self.kernel(&[copy]).chunks(value, at, &[], half)
         })
     }

@@ -2,6 +2,7 @@
 
 pub mod flash;
 pub mod simt;
+mod summary;
 
 use ketch_ir::{Dim, SoftmaxGuard, Tensor, Value};
 

@@ -1,14 +1,16 @@
 //! Sees every kind of matrix product and convolution as a batch of GEMMs.
 
 mod config;
+mod phases;
 mod pipelined;
 mod raw;
 mod simt;
 mod supply;
 
-use ketch_ir::{DType, Dim, Graph, Op, Reduce, Shape, Value, Window};
+use ketch_ir::{DType, Dim, Graph, Op, Reduce, Shape, Tensor, Value, Window};
 
 use self::config::GemmConfig;
+use self::phases::Phases;
 use self::raw::Raw;
 use super::Codegen;
 use crate::cost::gemm_tile::Method;
@@ -38,6 +40,8 @@ pub struct Gemm<'g> {
     pub k: Dim,
     /// Whether taps, not channels, are innermost in K.
     pub taps_innermost: bool,
+    /// If the batch is the phases of a transposed convolution.
+    phases: Option<Phases<'g>>,
 }
 
 /// One of a GEMM's operands.
@@ -62,7 +66,26 @@ impl<'g> Gemm<'g> {
             }
         };
         let m = shape.count().floor_div(&batch * &n);
-        Self { graph, value, a, b, batch, m, n, k, taps_innermost: false }
+        Self { graph, value, a, b, batch, m, n, k, taps_innermost: false, phases: None }
+    }
+
+    /// With a batch for each phase, if it is a transposed convolution that can have that.
+    fn in_phases(self) -> Self {
+        let Some(phases) = Phases::of(self.graph, self.value) else { return self };
+        let batch = phases.count();
+        let m = &self.graph.shape(self.value)[0] * phases.sizes.iter().product::<Dim>();
+        Self { m, k: self.k.floor_div(&batch), batch, phases: Some(phases), ..self }
+    }
+
+    /// B, if it is constant, as [`Self::weight_matrix`] reads it.
+    pub fn weights(&self) -> Option<&Tensor> {
+        self.phases.as_ref().map_or(self.graph.as_constant(self.b), |phases| phases.weights.as_ref())
+    }
+
+    /// The taps along each axis that K runs over.
+    fn tap_sizes(&self) -> Shape {
+        let own = self.phases.as_ref().map(|phases| &phases.taps);
+        own.or(self.window().map(|window| &window.size)).map_or_else(Shape::default, |sizes| Shape::of(sizes))
     }
 
     /// The window of a convolution.
@@ -85,7 +108,7 @@ impl<'g> Gemm<'g> {
 
     /// The size of the window, or one.
     pub fn taps(&self) -> Dim {
-        self.window().map_or(1.into(), |window| Shape::of(&window.size).count())
+        self.tap_sizes().count()
     }
 
     fn channels(&self) -> Dim {
@@ -132,7 +155,7 @@ impl<'g> Gemm<'g> {
 
     /// The channel within its group, and the tap on each axis.
     fn channel_and_taps(&self, window: &Window, k: &Index) -> (Index, Vec<Index>) {
-        let (mut sizes, place) = (Shape::of(&window.size), if self.taps_innermost { 0 } else { window.size.len() });
+        let (mut sizes, place) = (self.tap_sizes(), if self.taps_innermost { 0 } else { window.size.len() });
         sizes.insert(place, self.channels());
         let mut taps = k.unravel(&sizes);
         (taps.remove(place), taps)
@@ -141,6 +164,10 @@ impl<'g> Gemm<'g> {
     /// The coordinates of a result element.
     pub fn result_at(&self, batch: &Index, row: &Index, column: &Index) -> Vec<Index> {
         let shape = self.graph.shape(self.value);
+        if let Some(phases) = &self.phases {
+            let at = row.unravel(&[&shape[..1], &phases.sizes].concat());
+            return [vec![at[0].clone(), column.clone()], phases.result_position(batch, &at[1..])].concat();
+        }
         if self.window().is_some() {
             let mut at = row.unravel(&[&shape[..1], &shape[2..]].concat());
             at.insert(1, batch.clone() * &self.n + column.clone());
@@ -154,6 +181,12 @@ impl<'g> Gemm<'g> {
     pub fn a_at(&self, batch: &Index, row: &Index, k: &Index) -> (Vec<Index>, Vec<Within>) {
         let Some(window) = self.window() else { return (self.result_at(batch, row, k), Vec::new()) };
         let (result, (channel, taps)) = (self.result_at(batch, row, &0.into()), self.channel_and_taps(window, k));
+        if let Some(phases) = &self.phases {
+            let sizes = self.graph.shape(self.a);
+            let at = row.unravel(&[&sizes[..1], &phases.sizes].concat());
+            let (position, inside) = phases.element_position(batch, &at[1..], &taps, &sizes[2..]);
+            return ([vec![at[0].clone(), channel], position].concat(), inside);
+        }
         let position = if self.is_transposed() { scattering_position } else { window_position };
         let (position, inside) = position(window, &result[2..], &taps, &self.graph.shape(self.a)[2..]);
         ([vec![result[0].clone(), batch.clone() * self.channels() + channel], position].concat(), inside)
@@ -166,6 +199,9 @@ impl<'g> Gemm<'g> {
             return [batch.unravel(&shape[..shape.len() - 2]), vec![k.clone(), column.clone()]].concat();
         };
         let (channel, taps) = self.channel_and_taps(window, k);
+        if let Some(phases) = &self.phases {
+            return [vec![channel, column.clone()], phases.window_taps(batch, &taps)].concat();
+        }
         let channels = match self.is_transposed() {
             true => vec![batch.clone() * self.channels() + channel, column.clone()],
             false => vec![batch.clone() * &self.n + column.clone(), channel],
@@ -218,7 +254,7 @@ impl<'g> Gemm<'g> {
             [&self.batch, &self.n, &self.taps(), &self.channels()].map(|size| size.pin() as usize);
         let (column_stride, channel_stride) = match self.window() {
             None => (1, columns),
-            Some(_) if self.is_transposed() => (taps, columns * taps),
+            Some(_) if self.is_transposed() && self.phases.is_none() => (taps, columns * taps),
             Some(_) => (channels * taps, taps),
         };
         let mut k_axes = [(taps, 1), (channels, channel_stride)];
@@ -263,6 +299,6 @@ impl Codegen<'_> {
             Multiplication::Simt if sums_floats => ([DType::F32; 2], &[Method::Simt]),
             Multiplication::Simt => return self.simt_gemm(group, &gemm),
         };
-        self.pipelined_gemm(group, gemm, elements, methods)
+        self.pipelined_gemm(group, gemm.in_phases(), elements, methods)
     }
 }

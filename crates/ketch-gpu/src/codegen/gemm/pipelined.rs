@@ -42,11 +42,14 @@ impl Codegen<'_> {
         methods: &[Method],
     ) -> Vec<Step> {
         let (chunk, settings) = (chunk_of(elements[0]), self.memory.settings);
-        // An image cut into wide patches has too few channels for a chunk, but its rows of taps serve.
-        gemm.taps_innermost = gemm.k_width(elements[0]) < chunk
-            && gemm.window().is_some_and(|window| {
-                [&window.size, &window.strides].iter().all(|sizes| sizes.last().is_some_and(|size| size % chunk == 0))
-            });
+        // An image cut into patches has too few channels for a vector, but its rows of taps serve.
+        gemm.taps_innermost = gemm.window().filter(|_| !gemm.is_transposed()).is_some_and(|window| {
+            let widths =
+                [&window.size, &window.strides].map(|sizes| vector_width(&sizes[sizes.len() - 1].into(), chunk));
+            let width = widths[0].min(widths[1]);
+            let lies_in_rows = self.memory.inner_axis(gemm.a) == window.size.len() + 1;
+            width > gemm.k_width(elements[0]) && (width == chunk || lies_in_rows)
+        });
         let (ways, copies) = self.ways(group, &gemm, elements, methods);
         let ways: Vec<_> = ways.into_iter().map(|way| self.prepared(group, &gemm, elements, way)).collect();
         let mut ranked: Vec<_> = ways.iter().map(|way| (way, way.problem.best_tiles(&settings, self.wanted))).collect();

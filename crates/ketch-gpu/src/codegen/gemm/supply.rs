@@ -137,7 +137,7 @@ impl Supply {
         order: KTileOrder,
         tma: Option<(Region, Matrix, usize)>,
     ) -> OperandConfig {
-        let constant = gemm.graph.as_constant(gemm.b).filter(|_| matches!(self, Self::Packed));
+        let constant = gemm.weights().filter(|_| matches!(self, Self::Packed));
         let weights = constant.map(|tensor| {
             let packing = Packing::KTiles { dtype: element, order, matrix: gemm.weight_matrix() };
             let region = kernel.memory.constant(gemm.b, tensor, packing);

@@ -10,13 +10,16 @@ use crate::emit::tree::{
     Address, ChunkAddress, ComputedIndex, Expr, ExprKind, Functor, Holding, Local, Method, Statement,
 };
 use crate::index::{Index, Within};
+use crate::memory::Offsets;
 use crate::plan::Argument;
+
+/// The most that padding may shift an address by, if its sum is to stay within `i32` on the way.
+const LARGEST_SIGNED_SHIFT: u64 = 1 << 29;
 
 /// A size that can vary becomes an argument when it is first spelled.
 pub struct Printer<'a> {
     pub arguments: &'a mut Arguments,
-    /// Whether `Offset` has 64 bits.
-    pub has_wide_offsets: bool,
+    pub offsets: Offsets,
 }
 
 impl Printer<'_> {
@@ -31,7 +34,7 @@ impl Printer<'_> {
     /// As an `Offset`.
     pub fn size(&mut self, size: &Dim) -> String {
         match size.as_fixed() {
-            Some(value) if self.has_wide_offsets => format!("{}ull", value as u64),
+            Some(value) if self.offsets == Offsets::Wide => format!("{}ull", value as u64),
             Some(value) => format!("{}u", value as u32),
             None => self.live_size(size, Declared::Offset),
         }
@@ -53,12 +56,18 @@ impl Printer<'_> {
         if parts.is_empty() { "true".to_owned() } else { parts.join(" & ") }
     }
 
+    fn offset(&mut self, offset: &Index) -> String {
+        let is_signed =
+            self.offsets == Offsets::Small && offset.constant().hint().unsigned_abs() <= LARGEST_SIGNED_SHIFT;
+        if is_signed { offset.signed_text(&mut |size| self.size(size)) } else { self.index(offset) }
+    }
+
     fn address(&mut self, address: &Address) -> String {
-        format!("{} + ({})", self.pointer(address.pointer), self.index(&address.offset))
+        format!("{} + ({})", self.pointer(address.pointer), self.offset(&address.offset))
     }
 
     fn element(&mut self, address: &Address) -> String {
-        format!("{}[{}]", self.pointer(address.pointer), self.index(&address.offset))
+        format!("{}[{}]", self.pointer(address.pointer), self.offset(&address.offset))
     }
 
     fn expr(&mut self, expr: &Expr) -> String {
@@ -127,16 +136,11 @@ impl Printer<'_> {
             Statement::Let(local, expr) => define(computed_type(expr.dtype), local, self.expr(expr)),
             Statement::LetIndex(local, coordinate) => define("Offset", local, self.coordinate(coordinate)),
             Statement::Load(local, address, conditions) => {
-                let (name, ty, wanted) =
-                    (local.name(), stored_type(address.pointer.dtype), self.conditions(conditions));
+                let (name, wanted, address) = (local.name(), self.conditions(conditions), self.address(address));
                 match local.holding {
-                    Holding::Packed { alignment, .. } => {
-                        format!("{name}.load<{alignment}>({}, {wanted})", self.address(address))
-                    }
-                    Holding::LoadedEach => {
-                        format!("EACH({width}) {name}[e] = {wanted} ? {} : {ty}{{}}", self.element(address))
-                    }
-                    _ => format!("{name} = {wanted} ? {} : {ty}{{}}", self.element(address)),
+                    Holding::Packed { alignment, .. } => format!("{name}.load<{alignment}>({address}, {wanted})"),
+                    Holding::LoadedEach => format!("EACH({width}) {name}[e] = load_if({address}, {wanted})"),
+                    _ => format!("{name} = load_if({address}, {wanted})"),
                 }
             }
             Statement::Settle(address) => format!("settle({})", self.address(address)),

@@ -7,10 +7,11 @@ use crate::emit::arguments::{Arguments, Pointer};
 use crate::emit::config::{Enumerator, Field, Type};
 use crate::emit::scalar::{apply_binary, computed_type, literal, stored_type};
 use crate::emit::tree::{Aliased, Combiner, Span, Spans};
+use crate::memory::Offsets;
 
 /// The text that a kernel includes as `"config"`: `Arguments`, and then all else that the configuration holds.
-pub fn declare(config: &Field, arguments: &mut Arguments, has_wide_offsets: bool) -> String {
-    let (mut printer, fields) = (Printer { arguments, has_wide_offsets }, config.flattened());
+pub fn declare(config: &Field, arguments: &mut Arguments, offsets: Offsets) -> String {
+    let (mut printer, fields) = (Printer { arguments, offsets }, config.flattened());
     // Arguments get their names first, so that fused code uses those too.
     let constants: String =
         fields.iter().filter_map(|(name, field)| printer.member_of_arguments(name, field)).collect();

@@ -1,0 +1,174 @@
+//! The steps that let flash attention skip masked keys: `attention/summary.cu` and `attention/magnitudes.cu`.
+
+use ketch_ir::{DType, Dim, Graph, Op, Shape, TensorType, Value};
+
+use super::COORDINATES;
+use crate::codegen::{Codegen, spread, vector_width};
+use crate::emit::{Functor, Geometry, KernelBuilder, Pointer, kernel_config};
+use crate::fuse::Group;
+use crate::index::Index;
+use crate::memory::Place;
+use crate::plan::{BufferKind, Cost, Region, Step};
+
+/// As in `attention/summary_cells.cuh`.
+const CELL_QUERIES: usize = 16;
+const CELL_KEYS: usize = 64;
+const MAGNITUDES: usize = 3 * 64;
+
+const THREADS: usize = 512;
+/// With fewer keys or fewer scores, the further launches cost more than they can save.
+const LEAST_KEYS: i64 = 512;
+const LEAST_SCORES: i64 = 1 << 22;
+/// Each head that shares a bias would read it, where a summary does so once.
+const LEAST_HEADS: i64 = 2;
+
+kernel_config! {
+    /// For `attention/summary.cu`.
+    struct SummaryConfig {
+        queries: Dim,
+        keys: Dim,
+        width: usize,
+        replaces: bool,
+        bias: Functor,
+        summary: Pointer,
+    }
+}
+
+kernel_config! {
+    /// For `attention/magnitudes.cu`.
+    struct MagnitudesConfig {
+        query_vectors: Dim,
+        key_vectors: Dim,
+        value_vectors: Dim,
+        width: usize,
+        query: Functor,
+        key: Functor,
+        value: Functor,
+        magnitudes: Pointer,
+    }
+}
+
+kernel_config! {
+    /// For `attention/steps.cuh`.
+    pub(super) struct StepsConfig {
+        known_steps: usize,
+        summary: Pointer,
+        /// The heads that share each of the summary's biases, and the queries in one.
+        summary_heads: Dim,
+        summary_queries: Dim,
+        magnitudes: Pointer,
+    }
+}
+
+/// What the earlier steps leave for flash attention.
+pub(super) struct Summary {
+    /// The sizes along which the masks differ.
+    shape: Shape,
+    cells: Region,
+    magnitudes: Region,
+}
+
+/// The sizes along which attention's masks differ, if a summary of them is worth its launches.
+pub(super) fn summarized_shape(graph: &Graph, inputs: &[Value]) -> Option<Shape> {
+    let scores = graph.shape(*inputs.get(3)?);
+    let repeats = |axis: usize| {
+        inputs[3..].iter().all(|&mask| graph[mask].op == Op::Broadcast && graph.shape(graph[mask].inputs[0])[axis] == 1)
+    };
+    let is_large = scores[3].hint() >= LEAST_KEYS && scores.count().hint() >= LEAST_SCORES;
+    let shape = (0..3).filter(|&axis| repeats(axis)).fold(scores.clone(), |shape, axis| shape.with(axis, 1));
+    (is_large && repeats(1) && scores[1].hint() >= LEAST_HEADS).then_some(shape)
+}
+
+impl StepsConfig {
+    pub(super) fn new(
+        kernel: &mut KernelBuilder<'_, '_>,
+        summary: Option<&Summary>,
+        heads: &Dim,
+        known_steps: usize,
+    ) -> Self {
+        let mut read =
+            |region: Option<Region>| region.map_or(Pointer::null(DType::F32), |region| kernel.read(region, DType::F32));
+        Self {
+            known_steps,
+            summary: read(summary.map(|summary| summary.cells)),
+            summary_heads: summary.map_or(1.into(), |summary| heads.floor_div(&summary.shape[0])),
+            summary_queries: summary.map_or(1.into(), |summary| summary.shape[2].clone()),
+            magnitudes: read(summary.map(|summary| summary.magnitudes)),
+        }
+    }
+}
+
+impl Codegen<'_> {
+    /// Adds the steps that attention needs to skip keys. It reads its operands in vectors of `width`, from any `copies`.
+    pub(super) fn summarize(
+        &mut self,
+        group: &Group,
+        shape: Shape,
+        width: usize,
+        copies: &[(Value, Place)],
+    ) -> Summary {
+        let masks = &self.graph[group.root].inputs[3..];
+        let cells = match self.summaries.get(masks) {
+            Some(&cells) => cells,
+            None => self.summary_of_masks(group, &shape),
+        };
+        self.summaries.insert(masks, cells);
+        Summary { shape, cells, magnitudes: self.magnitudes(group, width, copies) }
+    }
+
+    fn floats(&mut self, name: String, count: Dim) -> Region {
+        let place = self.memory.temporary(name, &TensorType::new(DType::F32, Shape(vec![count])), BufferKind::Scratch);
+        self.memory.whole(place.buffer)
+    }
+
+    fn summary_of_masks(&mut self, group: &Group, shape: &Shape) -> Region {
+        let (masks, keys) = (&self.graph[group.root].inputs[3..], &shape[3]);
+        let (strips, width) = (&shape[0] * shape[2].ceil_div(CELL_QUERIES), vector_width(keys, 8));
+        let cells = self.floats(format!("{} summary", masks[0]), &strips * (keys.ceil_div(CELL_KEYS) + 1) * 2);
+        let mut at = Index::coordinates(&["head", "none", "line"], shape);
+        at.push(Index::vector("vector", keys, width));
+
+        let mut kernel = self.kernel(&[]);
+        let mut fused = kernel.fused(width);
+        let vectors = masks.iter().map(|&mask| fused.value(mask, &at, &[])).collect();
+        let config = SummaryConfig {
+            bias: fused.into_operand(&COORDINATES, vectors),
+            queries: shape[2].clone(),
+            keys: keys.clone(),
+            width,
+            replaces: masks.len() > 1,
+            summary: kernel.write(cells, DType::F32),
+        };
+        let geometry = Geometry::row(strips, THREADS, THREADS * size_of::<f32>());
+        let step = kernel.finish("attention/summary.cu", config, geometry, Cost::default());
+        self.push(group, vec![Step { name: format!("summary of a mask {shape}"), ..step }]);
+        cells
+    }
+
+    fn magnitudes(&mut self, group: &Group, width: usize, copies: &[(Value, Place)]) -> Region {
+        let (graph, magnitudes) = (self.graph, self.floats(format!("{} magnitudes", group.root), MAGNITUDES.into()));
+        let operands = [0, 1, 2].map(|position| graph[group.root].inputs[position]);
+        let [query_vectors, key_vectors, value_vectors] = operands.map(|x| graph.shape(x).count().floor_div(width));
+        let mut kernel = self.kernel(copies);
+        let [query, key, value] = operands.map(|x| {
+            let (shape, mut at) = (graph.shape(x), vec![Index::from(0); 4]);
+            spread(&Index::vector("vector", &shape.count(), width), &[0, 1, 2, 3], shape, &mut at);
+            kernel.fused(width).into_value(&["vector"], x, &at)
+        });
+        let written = kernel.write(magnitudes, DType::F32);
+        let config = MagnitudesConfig {
+            query_vectors,
+            key_vectors,
+            value_vectors,
+            width,
+            query,
+            key,
+            value,
+            magnitudes: written,
+        };
+        let geometry = Geometry::row(MAGNITUDES.into(), THREADS, THREADS / 32 * size_of::<f32>());
+        let step = kernel.finish("attention/magnitudes.cu", config, geometry, Cost::default());
+        self.push(group, vec![Step { name: format!("magnitudes of attention {}", graph.shape(group.root)), ..step }]);
+        magnitudes
+    }
+}
