@@ -9,7 +9,7 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
 def rows() -> list[tuple[str, str]]:
-    """The name and the speed-up of each case that has one."""
+    """The name and the speed-up of each case."""
     table = (DOCS / "performance.md").read_text().split("\n| Case |")[1]
     return re.findall(r"^\| `(\S+)` (?:\| [\d.]+ ){3}\| ([\d.]+) \|", table, re.MULTILINE)
 
@@ -18,10 +18,10 @@ def draw(file: Path) -> None:
     names, speed_ups = zip(*rows(), strict=True)
     # Text stays text, and the same table gives the same file.
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ketch", "font.size": 9})
-    figure, axes = pyplot.subplots(figsize=(7, 5), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(7, 6.5), layout="constrained")
     axes.bar_label(axes.barh(names, list(map(float, speed_ups)), color="#0b6e99"), speed_ups, padding=3)
     axes.axvline(1, color="#b8bec4")
-    axes.set(xlabel="Times as quick as ONNX Runtime on an H100, both with no options")
+    axes.set(xlabel="Times as quick as ONNX Runtime, both with no options")
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
