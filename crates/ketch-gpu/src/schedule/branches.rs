@@ -49,10 +49,9 @@ impl Branches {
         let length = |chain: &[usize]| chain.iter().map(|&step| times[step]).sum::<f64>();
         chains[1..].sort_by(|a, b| length(b).total_cmp(&length(a)));
         let crowding: Vec<_> = steps.iter().map(|step| crowding(step, multiprocessors)).collect();
-        let has_pdl = steps.iter().filter_map(Step::launch).any(|launch| launch.pdl);
-        let crossing = if has_pdl { CROSSING_WITH_PDL } else { CROSSING };
+        let crossing: Vec<_> = steps.iter().map(|step| crossing(step, multiprocessors)).collect();
         for chain in (0..ROUNDS).flat_map(|_| &chains[1..]) {
-            branches.place_chain(chain, most_streams, &|branches| branches.estimate(&times, &crowding, crossing));
+            branches.place_chain(chain, most_streams, &|branches| branches.estimate(&times, &crowding, &crossing));
         }
         if branches.streams.iter().all(|&stream| stream == 0) {
             // The plan's own order keeps fewer buffers alive.
@@ -77,11 +76,11 @@ impl Branches {
     /// Puts a chain on the stream where the estimate is least, trying those in use and one more.
     fn place_chain(&mut self, chain: &[usize], most_streams: usize, estimate: &dyn Fn(&Self) -> f64) {
         let in_use = self.streams.iter().max().map_or(1, |last| last + 1);
-        let mut best = (estimate(self), self.streams[chain[0]]);
+        let mut best = (estimate(self) - LEAST_GAIN, self.streams[chain[0]]);
         for stream in 0..most_streams.min(in_use + 1) {
             chain.iter().for_each(|&step| self.streams[step] = stream);
             let time = estimate(self);
-            if time + LEAST_GAIN <= best.0 {
+            if time < best.0 {
                 best = (time, stream);
             }
         }
@@ -89,13 +88,13 @@ impl Branches {
     }
 
     /// When the last step ends. Work that fills the GPU delays stream 0 as much from beside it as on it.
-    fn estimate(&self, times: &[f64], crowding: &[f64], crossing: f64) -> f64 {
+    fn estimate(&self, times: &[f64], crowding: &[f64], crossing: &[f64]) -> f64 {
         let mut ends = vec![0.0; times.len()];
         let mut free = vec![0.0; self.streams.iter().max().map_or(1, |last| last + 1)];
         let mut delay = 0.0;
         for &step in &self.order {
             let stream = self.streams[step];
-            let ready = |&need: &usize| ends[need] + if self.streams[need] == stream { 0.0 } else { crossing };
+            let ready = |&need: &usize| ends[need] + if self.streams[need] == stream { 0.0 } else { crossing[step] };
             ends[step] = self.needs[step].iter().map(ready).fold(free[stream], f64::max) + times[step];
             free[stream] = ends[step];
             delay += if stream == 0 { 0.0 } else { crowding[step] };
@@ -108,11 +107,22 @@ fn time(step: &Step) -> f64 {
     step.cost.microseconds.max(SHORTEST)
 }
 
-/// How long a step keeps the whole GPU to itself.
-fn crowding(step: &Step, multiprocessors: usize) -> f64 {
+/// The share of the GPU that a step takes.
+fn share(step: &Step, multiprocessors: usize) -> f64 {
     let full = (FULL_OCCUPANCY * multiprocessors) as f64;
     let blocks = step.launch().map_or(full, |launch| launch.grid.iter().map(|size| size.hint() as f64).product());
-    (time(step) - LATENCY).max(0.0) * (blocks / full).min(1.0)
+    (blocks / full).min(1.0)
+}
+
+/// How long a step keeps the whole GPU to itself.
+fn crowding(step: &Step, multiprocessors: usize) -> f64 {
+    (time(step) - LATENCY).max(0.0) * share(step, multiprocessors)
+}
+
+/// What it costs a step to wait for another stream. It starts early only if there is room for it.
+fn crossing(step: &Step, multiprocessors: usize) -> f64 {
+    let starts_early = step.launch().is_some_and(|launch| launch.pdl) && share(step, multiprocessors) < 1.0;
+    if starts_early { CROSSING_WITH_PDL } else { CROSSING }
 }
 
 fn dependencies(steps: &[Step]) -> Vec<Vec<usize>> {

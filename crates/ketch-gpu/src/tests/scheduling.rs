@@ -28,7 +28,14 @@ fn work_that_would_not_gain_stays_in_order_on_one_stream() {
         let Work::Kernel(launch) = &mut step.work else { continue };
         launch.grid[0] = 10_000usize.into();
     }
-    for plan in [chain(1500), fan(2, 1, 1.5), crowded] {
+    // Without PDL, crossing to another stream and back takes longer than these steps do.
+    let mut short = fan(2, 1, 1.5);
+    assert_eq!(steps_by_stream(short.clone(), 4), [2, 1]);
+    for step in &mut short.steps {
+        let Work::Kernel(launch) = &mut step.work else { continue };
+        launch.pdl = false;
+    }
+    for plan in [chain(1500), short, crowded] {
         let serial = Schedule::serial(plan.steps.len());
         assert_eq!(Layout::new(plan, 4).unwrap().schedule, serial);
     }
