@@ -13,8 +13,8 @@ use std::process::{self, Command, Stdio};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
+use crate::lock;
 use crate::rtc::{Compilation, Refusal};
-use crate::{cuda, hip, lock};
 
 const ARGUMENT: &str = "--serve-compiler";
 /// A child holds the whole compiler in memory, so it does not stay for long with nothing to do.
@@ -49,28 +49,22 @@ impl Tool {
             _ => Self::Hiprtc,
         }
     }
-
-    /// Does a job in this process, or says why there is no compiler.
-    fn run_here(&self, job: &Compilation) -> crate::Result<Result<Vec<u8>, Refusal>> {
-        match self {
-            Self::Hiprtc => hip::compile_for_parent(job),
-            Self::Cubin(path) | Self::Ptx(path) => cuda::compile_for_parent(path, matches!(self, Self::Ptx(_)), job),
-        }
-    }
 }
 
-/// Lets compilers run in further processes of this program, which `command` starts. In such a process, this does that
-/// work and never returns, so it must be the first thing that `main` does.
-pub fn isolate_compiler(command: Vec<OsString>, first_argument: Option<&OsStr>) {
+/// Does a job in a child, or says why there is no compiler.
+pub(crate) type Compile = fn(&Tool, &Compilation) -> crate::Result<Result<Vec<u8>, Refusal>>;
+
+/// As [`crate::isolate_compiler`].
+pub(crate) fn enable(command: Vec<OsString>, first_argument: Option<&OsStr>, compile: Compile) {
     if first_argument.is_some_and(|argument| argument == ARGUMENT) {
-        let failure = serve().err();
+        let failure = serve(compile).err();
         failure.iter().for_each(|why| _ = writeln!(io::stderr(), "{why}"));
         process::exit(failure.is_some().into());
     }
     COMMAND.get_or_init(|| command);
 }
 
-fn serve() -> io::Result<()> {
+fn serve(compile: Compile) -> io::Result<()> {
     let mut parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     while let Ok(parts) = receive(&mut parent) {
         let mut parts = parts.into_iter();
@@ -78,7 +72,7 @@ fn serve() -> io::Result<()> {
         let mut parts = parts.map(|part| String::from_utf8_lossy(&part).into_owned());
         let mut next = || parts.next().unwrap_or_default();
         let job = Compilation { file_name: next(), text: next(), options: parts.collect() };
-        match tool.run_here(&job).map_err(io::Error::other)? {
+        match compile(&tool, &job).map_err(io::Error::other)? {
             Ok(code) => send(&mut parent, &[&code]),
             Err(Refusal { status, log }) => send(&mut parent, &[&status.to_le_bytes(), log.as_bytes()]),
         }?;

@@ -1,11 +1,11 @@
 //! Decides which of a graph's nodes Ketch takes, and why it leaves the others.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::CStr;
 
 use crate::api::{Error, OrtGraph, OrtNode, OrtValueInfo, Result};
 use crate::graph::Type;
 use crate::partition::{Vertex, parts};
-use crate::provider::NAME;
 use crate::versions;
 
 const MIXING: &str = "ONNX Runtime 1.23.2 is needed to share a graph";
@@ -20,8 +20,8 @@ pub struct Claim<'a> {
     pub is_shared: bool,
 }
 
-/// `has_compiled` says whether an earlier claim in the session was taken.
-pub fn claim(graph: &OrtGraph, has_compiled: bool) -> Result<Claim<'_>> {
+/// `own_name` is the provider's. `has_compiled` says whether an earlier claim in the session was taken.
+pub fn claim<'a>(graph: &'a OrtGraph, own_name: &CStr, has_compiled: bool) -> Result<Claim<'a>> {
     // ONNX Runtime offers a body before the graph around it, where Ketch will take the whole node.
     if graph.parent()?.is_some_and(|parent| check_node(parent).is_ok()) {
         return Ok(Claim::default());
@@ -52,7 +52,7 @@ pub fn claim(graph: &OrtGraph, has_compiled: bool) -> Result<Claim<'_>> {
     let (mut grouped, mut left) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     let mut is_shared = false;
     for ((node, part), reason) in nodes.into_iter().zip(assigned).zip(reasons) {
-        is_shared |= reason.is_some() && node.provider()?.as_bytes() != NAME.to_bytes();
+        is_shared |= reason.is_some() && node.provider()?.as_bytes() != own_name.to_bytes();
         match reason {
             None => grouped.entry(part).or_default().push(node),
             Some(reason) if node.provider()?.is_empty() => left.entry(reason).or_default().push(label(node)?),

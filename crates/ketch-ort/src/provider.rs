@@ -72,7 +72,7 @@ unsafe extern "C" fn capability(
     // The engine has its own copy of the weights, so ONNX Runtime can free them.
     let options = OrtNodeFusionOptions { ort_version_supported: VERSION, drop_constant_initializers: true };
     answer(|| {
-        let claim = claim(graph, provider.has_compiled.load(Ordering::Relaxed))?;
+        let claim = claim(graph, NAME, provider.has_compiled.load(Ordering::Relaxed))?;
         provider.is_shared.fetch_or(claim.is_shared, Ordering::Relaxed);
         provider.report().note(graph.outputs()?.into_iter().map(OrtValueInfo::name).collect::<Result<_>>()?, &claim);
         let fuse = runtime().ep.EpGraphSupportInfo_AddNodesToFuse();
