@@ -151,7 +151,12 @@ def write(folder: Path, size: Size) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--small", action="store_true", help="two narrow layers, which the simulator runs quickly")
-    arguments = parser.parse_args()
     small = Size(layers=2, heads=4, shared_heads=2, inner=192, vocabulary=320, context=256)
-    write(arguments.folder, small if arguments.small else Size())
+    large = Size(layers=28, heads=12, shared_heads=2, head=128, inner=8960, vocabulary=151936)
+    for flag, size, about in (
+        ("--small", small, "two narrow layers, which the simulator runs quickly"),
+        ("--large", large, "the shape of Qwen2.5-1.5B"),
+    ):
+        parser.add_argument(flag, dest="size", action="store_const", const=size, default=Size(), help=about)
+    arguments = parser.parse_args()
+    write(arguments.folder, arguments.size)

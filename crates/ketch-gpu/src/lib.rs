@@ -7,6 +7,10 @@ mod pipeline;
 
 mod weight_range;
 
+mod norm_gains;
+
+mod codes;
+
 mod legalize;
 
 mod fuse;

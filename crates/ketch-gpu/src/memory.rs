@@ -81,6 +81,8 @@ pub struct MemoryMap<'g> {
     inner_axes: Vec<InnerAxes>,
     places: HashMap<Value, Place>,
     constants: HashMap<(Value, Packing), BufferId>,
+    /// Pairs of floats for each row: a folded norm's statistics, and the moments of its operand.
+    pairs: HashMap<Value, Place>,
     status: Option<BufferId>,
     pub offsets: Offsets,
     sources: HashSet<Arc<str>>,
@@ -101,6 +103,7 @@ impl<'g> MemoryMap<'g> {
             inner_axes: inner_axes(graph, fusion),
             places: HashMap::new(),
             constants: HashMap::new(),
+            pairs: HashMap::new(),
             status: None,
             offsets: Offsets::of(graph),
             sources: HashSet::new(),
@@ -191,6 +194,32 @@ impl<'g> MemoryMap<'g> {
     pub fn temporary(&mut self, name: String, ty: &TensorType, kind: BufferKind) -> Place {
         let buffer = self.buffer(format!("{name} {ty}"), ty.dtype, bytes_of(&ty.shape, ty.dtype), kind);
         Place { buffer, dtype: ty.dtype, shape: ty.shape.clone(), inner: ty.shape.len().saturating_sub(1) }
+    }
+
+    /// Makes room for so many pairs of floats for each of a value's rows, unless it has that.
+    pub fn make_pairs(&mut self, value: Value, count: usize) {
+        if !self.pairs.contains_key(&value) {
+            let shape = self.graph.shape(value);
+            let ty = TensorType::new(DType::F32, shape.with(shape.len() - 1, 2 * count));
+            let place = self.temporary(format!("{value} moments"), &ty, BufferKind::Scratch);
+            self.pairs.insert(value, place);
+        }
+    }
+
+    /// How many those are.
+    pub fn pairs_in_row(&self, value: Value) -> usize {
+        let place = &self.pairs[&value];
+        place.shape[place.inner].hint() as usize / 2
+    }
+
+    /// Where one of those floats lies, for the row that has the element at `at`.
+    pub fn locate_pair(&self, value: Value, at: &[Index], float: &Index) -> Location {
+        self.locate_in(&self.pairs[&value], &[&at[..at.len() - 1], std::slice::from_ref(float)].concat())
+    }
+
+    /// A stored value's own buffer.
+    pub fn place(&self, value: Value) -> Option<Place> {
+        self.places.get(&value).cloned()
     }
 
     /// The value's own buffer, if that holds it as a caller's would: in row-major order and its declared type.

@@ -4,6 +4,8 @@
 //! |---|---|---|---|
 //! | [`weight_range`] | A graph | Which nodes keep float32, since float16 cannot hold their weights | |
 //! | [`merge`] | A graph | Which GEMMs of one operand become a wider one | `merged` |
+//! | [`norm_gains`] | A graph | Which norms' gains join the weights that follow them | |
+//! | [`codes`] | A graph | Which 4-bit weights go to the kernels for those | |
 //! | [`legalize`] | A graph | How to spell the nodes that this GPU has no kernel for | `legalized` |
 //! | [`fuse`] | Groups of nodes | Which values get memory, and in what type | `fused` |
 //! | [`codegen`] | A plan | Each group's kernel, tile configuration and buffers | `plan`, `kernels` |
@@ -18,7 +20,7 @@ use ketch_ir::{Graph, Origin};
 
 use crate::fuse::FusionText;
 use crate::plan::{Choices, Plan};
-use crate::{LowerError, Precision, Settings, codegen, fuse, legalize, weight_range};
+use crate::{Libraries, LowerError, Precision, Settings, codegen, codes, fuse, legalize, norm_gains, weight_range};
 
 /// On a GPU, one wide GEMM is quicker than several small ones.
 pub fn merge(graph: &Graph) -> Result<Graph, LowerError> {
@@ -36,7 +38,11 @@ fn prepared(graph: &Graph, settings: &Settings) -> Result<(Graph, Vec<Origin>), 
         let origins: HashSet<_> = promoted.iter().collect();
         graph.to_mut().keep_fp32(|origin| origins.contains(origin));
     }
-    Ok((legalize::legalize(&merge(&graph)?, settings)?, promoted))
+    let merged = merge(&graph)?;
+    let folded = if settings.folds_norms() { norm_gains::fold(&merged)? } else { Cow::Borrowed(&merged) };
+    let packed =
+        if settings.libraries == Libraries::Always { Cow::Borrowed(&*folded) } else { codes::keep_packed(&folded)? };
+    Ok((legalize::legalize(&packed, settings)?, promoted))
 }
 
 /// The graph that is fused.

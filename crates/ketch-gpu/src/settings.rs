@@ -87,6 +87,11 @@ impl Settings {
         self.precision != Precision::F32 && rate.is_some_and(|rate| rate >= LEAST_RATIO_TO_SPLIT * self.gpu.fma_rate)
     }
 
+    /// Whether GEMMs may do the norms between them, which only Ketch's own kernels can, and only in 16 bits.
+    pub(crate) fn folds_norms(&self) -> bool {
+        self.precision.narrow_type().is_some() && self.gpu.mma.is_some() && self.libraries != Libraries::Always
+    }
+
     /// Whether `mma` multiplies 8-bit integers.
     pub(crate) fn has_byte_matrices(&self) -> bool {
         self.gpu.mma.is_some()

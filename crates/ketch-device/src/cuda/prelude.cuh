@@ -156,6 +156,21 @@ DEVICE u32 narrow_pair_bf16_finite(float low, float high) {
 #endif
 }
 
+// a * b + c for both halves of the words, rounded once. It takes sm_53, or for bfloat16 sm_80.
+DEVICE u32 multiply_add_pairs(f16, u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+DEVICE u32 multiply_add_pairs(bf16, u32 a, u32 b, u32 c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+// bits & mask | set, in one instruction even where the last two are constants.
+DEVICE u32 masked_or(u32 bits, u32 mask, u32 set) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+    return bits;
+}
+
 // One hardware instruction each, good to about two units in the last place.
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -79,6 +79,15 @@ DEVICE u32 narrow_pair_bf16(float low, float high) { return narrow_bf16(low).bit
 DEVICE u32 narrow_pair_bf16_finite(float low, float high) {
     return narrow_pair_bf16(__builtin_fmaxf(__builtin_fminf(low, 0x1.fep127f), -0x1.fep127f), __builtin_fmaxf(__builtin_fminf(high, 0x1.fep127f), -0x1.fep127f));
 }
+DEVICE u32 multiply_add_pairs(f16, u32 a, u32 b, u32 c) {
+    typedef _Float16 Pair __attribute__((ext_vector_type(2)));
+    return __builtin_bit_cast(u32, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b) + __builtin_bit_cast(Pair, c));
+}
+DEVICE u32 multiply_add_pairs(bf16, u32 a, u32 b, u32 c) {
+    const auto of_half = [=](u32 shift) { return widen(bf16{(u16)(a >> shift)}) * widen(bf16{(u16)(b >> shift)}) + widen(bf16{(u16)(c >> shift)}); };
+    return narrow_pair_bf16(of_half(0), of_half(16));
+}
+DEVICE u32 masked_or(u32 bits, u32 mask, u32 set) { return (bits & mask) | set; }
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }

@@ -195,6 +195,13 @@ DEVICE u32 narrow_pair_bf16(float low, float high) { return narrow_bf16(low).bit
 DEVICE u32 narrow_pair_bf16_finite(float low, float high) {
     return narrow_pair_bf16(__builtin_fmaxf(__builtin_fminf(low, 0x1.fep127f), -0x1.fep127f), __builtin_fmaxf(__builtin_fminf(high, 0x1.fep127f), -0x1.fep127f));
 }
+DEVICE u32 sim_narrow_pair(f16, float low, float high) { return narrow_pair_f16(low, high); }
+DEVICE u32 sim_narrow_pair(bf16, float low, float high) { return narrow_pair_bf16(low, high); }
+template <class Half> DEVICE u32 multiply_add_pairs(Half, u32 a, u32 b, u32 c) {
+    const auto of_half = [=](u32 shift) { return widen(Half{(u16)(a >> shift)}) * widen(Half{(u16)(b >> shift)}) + widen(Half{(u16)(c >> shift)}); };
+    return sim_narrow_pair(Half{}, of_half(0), of_half(16));
+}
+DEVICE u32 masked_or(u32 bits, u32 mask, u32 set) { return (bits & mask) | set; }
 
 DEVICE float sim_flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
 DEVICE float fast_exp2(float x) { return sim_flush(__builtin_exp2f(x)); }

@@ -49,7 +49,10 @@ struct Steps {
     // How far apart dot products can bring two scores. It is infinite or NaN if an operand is not finite.
     static DEVICE float reach_of_products(const Arguments& args) {
         float largest = 0;
-        EACH(MAGNITUDES / LANES) largest = greater(largest, args.magnitudes[e * LANES + thread_index() % LANES]);
+        constexpr u32 OWN = MAGNITUDES / LANES, ALIGNMENT = OWN % 4 == 0 ? 4 : 2;
+        Pack<float, OWN> own;
+        own.template load<ALIGNMENT>(args.magnitudes + thread_index() % LANES * OWN, true);
+        EACH(OWN) largest = greater(largest, own[e]);
         UNROLL for (u32 apart = 1; apart < LANES; apart *= 2) largest = greater(largest, shuffle_xor(largest, apart));
         // Twice the most that a product can be, and as much again for rounding.
         return 4 * KEY_SIZE * largest * largest * fabsf(scale());

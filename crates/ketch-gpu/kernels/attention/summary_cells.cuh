@@ -7,8 +7,8 @@
 #include "common.cuh"
 
 constexpr u32 CELL_QUERIES = 16, CELL_KEYS = 64;
-// The blocks of `attention/magnitudes.cu`, each of which gives one float.
-constexpr u32 MAGNITUDES = 3 * 64;
+// The blocks of `attention/prepare.cu`, each of which gives one float.
+constexpr u32 MAGNITUDES = 384;
 
 DEVICE Offset cells_of(Offset keys) { return (keys + CELL_KEYS - 1) / CELL_KEYS; }
 DEVICE Offset place_of_cell(Offset keys, Offset strip, Offset cell) { return 2 * (strip * (cells_of(keys) + 1) + cell); }

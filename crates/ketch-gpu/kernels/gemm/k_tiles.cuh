@@ -12,6 +12,7 @@
 // How an operand gets into a K tile.
 enum class Supply {
     Packed,    // Weights that lie as K tiles already, from `weights(args)` on.
+    Codes,     // Weights of 4 bits in the format `Codes`, which are unpacked on the way.
     Tma,       // A matrix that `map(args)` describes. If it DIES here, L2 gives its lines up first.
     Copied,    // Asynchronous copies from where `chunk(...)` says.
     Computed,  // Through registers, from `Compute` in vectors of K_WIDTH, for what cannot be copied.
@@ -23,6 +24,8 @@ struct alignas(64) TensorMap { u64 words[16]; };
 // A K tile has 128 bytes of Elements for each line, which are four fragments' worth.
 constexpr u32 TILE_K = 128 / sizeof(A::Element), FRAGMENTS_IN_K_TILE = 4;
 constexpr u32 CHUNK_BYTES = 16, BAND = 32;
+// The neighbouring columns in a run of a lane's accumulators. It takes B's order of columns to make more than a pair.
+constexpr u32 RUN_COLUMNS = SHUFFLES_COLUMNS ? 8 : 2;
 // Those blocks are a cluster where the GPU has clusters. Elsewhere they meet in memory, as `gemm/split_k.cuh` says.
 constexpr u32 CLUSTER_K = HAS_CLUSTERS ? SPLIT_K : 1;
 
@@ -77,7 +80,8 @@ template <class Operand, u32 LINE_COUNT> struct OperandTile : Operand {
 
 // Each of these also says which of the operand's lines a row holds.
 
-struct TileA : OperandTile<A, TILE_M> {
+// With a halo, A is not in the K tiles.
+struct TileA : OperandTile<A, HALO_BYTES == 0 ? TILE_M : 0> {
     static constexpr u32 OFFSET = 0;
     // Whether the warps read it themselves, even with `wgmma`.
     static constexpr bool PASSES_REGISTERS = TRANSFORMS || sizeof(Element) == 4;
@@ -97,6 +101,7 @@ struct TileB : OperandTile<B, TILE_N> {
     static DEVICE Offset line(const Tile& tile, u32 row) { return tile.first_column + shuffled_column(row); }
 };
 
-// Shared memory starts with STAGES stages. If RESIDENT, those hold all of a block's K, and none is used twice.
-constexpr u32 K_TILE_BYTES = TileA::BYTES + TileB::BYTES, STAGE_BYTES = STAGE_K_TILES * K_TILE_BYTES;
+// Shared memory starts with STAGES stages, each of which has its K tiles and then any halo. If RESIDENT, those hold all of a
+// block's K, and none is used twice.
+constexpr u32 K_TILE_BYTES = TileA::BYTES + TileB::BYTES, STAGE_BYTES = STAGE_K_TILES * K_TILE_BYTES + HALO_BYTES;
 static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES, "the stages fit");

@@ -1,6 +1,6 @@
 // Brings A and B into K tiles, with the last PRODUCERS threads of the block. `Side` is `TileA` or `TileB`.
 
-#include "gemm/k_tiles.cuh"
+#include "gemm/code_rows.cuh"
 
 static_assert(PRODUCERS <= THREADS, "the producers are in the block");
 
@@ -45,31 +45,6 @@ template <class Side> DEVICE void copy_rows(const Arguments& args, const Tile& t
         copy_async(to + Own::position(e), from, real);
     }
 }
-
-// The copies of a block's first K_TILES, worked out before the PDL wait. A window's addresses take hundreds of cycles,
-// and those of later K tiles are found while these are under way.
-template <class Side> struct FirstCopies {
-    typedef OwnChunks<Side> Own;
-    static constexpr u32 MOST_COPIES = 8, FITTING = MOST_COPIES / Own::TURNS, ALL = STAGES * STAGE_K_TILES;
-    static constexpr u32 K_TILES = Side::SUPPLY != Supply::Copied ? 0 : FITTING < ALL ? FITTING : ALL;
-
-    const void* sources[K_TILES + 1][Own::TURNS];
-    u32 positions[Own::TURNS];
-    bool real[K_TILES + 1][Own::TURNS];
-
-    DEVICE FirstCopies(const Arguments& args, const Tile& tile) {
-        if constexpr (K_TILES > 0) UNROLL for (u32 number = 0; number < K_TILES; number++) EACH(Own::TURNS) {
-            sources[number][e] = Own::source(args, tile, first_k_tile(args) + number, e, real[number][e]);
-            positions[e] = Own::position(e);
-            settle_copy(shared_memory() + positions[e], sources[number][e], real[number][e]);
-        }
-    }
-
-    // Does what `load_operand` does, for one of those K tiles.
-    DEVICE void start(char* to, u32 number) const {
-        EACH(Own::TURNS) if (Own::exists(e)) copy_async(to + Side::OFFSET + positions[e], sources[number][e], real[number][e]);
-    }
-};
 
 // Computes an operand's rows and stores them.
 template <class Side> DEVICE void compute_rows(const Arguments& args, const Tile& tile, char* to, Offset k_tile) {
@@ -116,35 +91,19 @@ template <class Side> DEVICE void compute_rows(const Arguments& args, const Tile
     peaks.report();
 }
 
-// Packed weights are padded to `args.k_tiles` K tiles and `args.padded_n` columns.
+// Packed weights are padded to `args.k_tiles` K tiles and `args.padded_n` columns. Each `args.sharing` neighbours in the batch, such
+// as a convolution's patches, have the same ones.
 template <class Side> DEVICE const char* packed_rows(const Arguments& args, const Tile& tile, Offset k_tile) {
-    return (const char*)(Side::weights(args) + ((tile.batch * args.k_tiles + k_tile) * args.padded_n + tile.first_column) * TILE_K);
-}
-
-template <class Side> DEVICE void copy_packed(const Arguments& args, const Tile& tile, char* to, Offset k_tile) {
-    UNROLL for (u32 first = 0; first < Side::BYTES; first += CHUNK_BYTES * PRODUCERS) {
-        const u32 at = first + CHUNK_BYTES * producer_index();
-        if (first + CHUNK_BYTES * PRODUCERS > Side::BYTES && at >= Side::BYTES) break;
-        const bool has_k_tile = args.k_tiles % (SPLIT_K * STAGE_K_TILES) == 0 || k_tile < args.k_tiles;
-        const bool has_row = args.padded_n % TILE_N == 0 || tile.first_column + at / Side::ROW_BYTES < args.padded_n;
-        copy_async(to + at, packed_rows<Side>(args, tile, k_tile) + at, has_k_tile && has_row);
-    }
-}
-
-// Has every producer do its share of an operand's part of the K tile at `to`.
-template <class Side> DEVICE void load_operand(const Arguments& args, const Tile& tile, char* to, Offset k_tile) {
-    static_assert(Side::SUPPLY != Supply::Tma, "TMA needs the mbarriers of `tma_ring.cuh`");
-    if constexpr (Side::SUPPLY == Supply::Packed) copy_packed<Side>(args, tile, to + Side::OFFSET, k_tile);
-    else if constexpr (Side::SUPPLY == Supply::Copied) copy_rows<Side>(args, tile, to + Side::OFFSET, k_tile);
-    else compute_rows<Side>(args, tile, to + Side::OFFSET, k_tile);
+    return (const char*)(Side::weights(args) + ((tile.batch / args.sharing * args.k_tiles + k_tile) * args.padded_n + tile.first_column) * TILE_K);
 }
 
 // Asks L2 for the packed weights that do not fit the stages. The blocks that share them each ask for a part.
 template <class Side> DEVICE void prefetch_weights(const Arguments& args, const Tile& tile) {
     if constexpr (Side::SUPPLY == Supply::Packed && !RESIDENT) {
-        const Offset down = (args.m + TILE_M - 1) / TILE_M, lines = (args.steps - STAGES) * STAGE_K_TILES * TILE_N;
+        const Offset down = (args.m + TILE_M - 1) / TILE_M, sharer = tile.batch % args.sharing * down + tile.first_row / TILE_M;
+        const Offset lines = (args.steps - STAGES) * STAGE_K_TILES * TILE_N;
         if (args.steps <= STAGES) return;
-        NO_UNROLL for (Offset line = tile.first_row / TILE_M * PRODUCERS + producer_index(); line < lines; line += down * PRODUCERS) {
+        NO_UNROLL for (Offset line = sharer * PRODUCERS + producer_index(); line < lines; line += args.sharing * down * PRODUCERS) {
             const Offset k_tile = first_k_tile(args) + STAGES * STAGE_K_TILES + line / TILE_N, row = line % TILE_N;
             if (k_tile < args.k_tiles && tile.first_column + row < args.padded_n) prefetch(packed_rows<Side>(args, tile, k_tile) + row * Side::ROW_BYTES);
         }

@@ -29,8 +29,8 @@ template <class Side> constexpr u32 FILLERS = Side::SUPPLY == Supply::Packed || 
 // A producer does not wait for its own asynchronous copies, and so cannot publish them to `wgmma`.
 template <class Side> constexpr bool NEEDS_CONSUMERS_FENCE = Side::SUPPLY == Supply::Copied && !Side::PASSES_REGISTERS;
 
-// Starts on an operand's part of a stage. Each caller arrives at `full` once its share has landed.
-template <class Side> DEVICE void fill(const Arguments& args, const Tile& tile, const Ring& ring, Offset k_tile) {
+// Starts on an operand's part of a stage. Each caller arrives at `full` once its share has landed. Any `codes` are fetched already.
+template <class Side> DEVICE void fill(const Arguments& args, const Tile& tile, const Ring& ring, Offset k_tile, const CodeRows<Side>& codes = {}) {
     char* to = ring.k_tile() + Side::OFFSET;
     if constexpr (Side::SUPPLY == Supply::Packed) {
         const u32 columns = args.padded_n % TILE_N == 0 ? TILE_N : lesser<Offset>(TILE_N, args.padded_n - tile.first_column);
@@ -50,7 +50,8 @@ template <class Side> DEVICE void fill(const Arguments& args, const Tile& tile, 
         copy_rows<Side>(args, tile, to, k_tile);
         mbarrier_arrive_after_copies(ring.full());
     } else {
-        compute_rows<Side>(args, tile, to, k_tile);
+        if constexpr (Side::SUPPLY == Supply::Codes) codes.store(to, k_tile);
+        else compute_rows<Side>(args, tile, to, k_tile);
         fence_async_proxy();
         mbarrier_arrive(ring.full());
     }

@@ -8,7 +8,7 @@
 
 // K is fixed, so that every block of a cluster has some of it.
 constexpr Offset STEPS = Arguments::steps;
-constexpr bool HAS_WEIGHTS = B::SUPPLY == Supply::Packed;
+constexpr bool HAS_WEIGHTS = B::SUPPLY == Supply::Packed, HAS_CODES = B::SUPPLY == Supply::Codes;
 constexpr u32 BUSY_PRODUCERS = FILLERS<TileA> > FILLERS<TileB> ? FILLERS<TileA> : FILLERS<TileB>;
 
 static_assert(PRODUCERS + CONSUMERS == THREADS && PRODUCERS % 128 == 0 && CONSUMERS % 128 == 0, "each role is whole warpgroups");
@@ -45,21 +45,31 @@ DEVICE void load_tiles(const Arguments& args) {
         fill<TileB>(args, first, Ring{producer_index()}, first_k_tile(args) + producer_index());
     prefetch_weights<TileB>(args, first);
     prepare_to_fill<TileA>(args, first);
+    // Codes wait in registers, so that each K tile's have two steps in which to arrive.
+    CodeRows<TileB> codes[2];
+    EACH(2) codes[e].fetch(args, first, first_k_tile(args) + e);
     if (SPLIT_K > 1) cluster_wait();
     pdl_wait_and_release();
 
     Ring ring;
     if (BUSY_PRODUCERS == PRODUCERS || producer_index() == 0) each_tile(args, [&](const Tile& tile, bool is_first) {
-        const auto load = [&](Offset step) {
+        const auto load = [&](Offset step, CodeRows<TileB>& own_codes) {
+            const Offset k_tile = first_k_tile(args) + step;
+            const auto fill_a = [&] {
+                if (FILLERS<TileA> == BUSY_PRODUCERS || producer_index() == 0) fill<TileA>(args, tile, ring, k_tile);
+            };
             if (!RESIDENT && ring.round > 0) mbarrier_wait(ring.empty(), (ring.round - 1) % 2);
-            if (!HAS_WEIGHTS || (!RESIDENT && producer_index() == 0 && !(is_first && step < STAGES)))
-                fill<TileB>(args, tile, ring, first_k_tile(args) + step);
-            if (FILLERS<TileA> == BUSY_PRODUCERS || producer_index() == 0) fill<TileA>(args, tile, ring, first_k_tile(args) + step);
+            if (HAS_CODES) fill_a();
+            if (!HAS_WEIGHTS || (!RESIDENT && producer_index() == 0 && !(is_first && step < STAGES))) fill<TileB>(args, tile, ring, k_tile, own_codes);
+            if (!HAS_CODES) fill_a();
+            own_codes.fetch(args, tile, k_tile + 2);
             ring.advance();
         };
+        if (!is_first) EACH(2) codes[e].fetch(args, tile, first_k_tile(args) + e);
         // Unrolling turns a window's taps into constants.
-        if (STEPS <= MOST_UNROLLED) { EACH(STEPS) if (e < own_k_tiles(args)) load(e); }
-        else { NO_UNROLL for (Offset step = 0; step < own_k_tiles(args); step++) load(step); }
+        constexpr u32 UNROLLED = STEPS <= MOST_UNROLLED ? STEPS : HAS_CODES ? 2 : 1;
+        NO_UNROLL for (Offset step = 0; step < (UNROLLED == STEPS ? 1 : own_k_tiles(args)); step += UNROLLED)
+            EACH(UNROLLED) if (step + e < own_k_tiles(args)) load(step + e, codes[e % 2]);
     });
     // A thread's copies must not outlive it.
     commit_copies();
@@ -111,7 +121,11 @@ DEVICE void multiply_tiles(const Arguments& args) {
         if (is_first) pdl_wait_and_release();
         consumer.multiplier.prepare({args, tile, first_k_tile(args)});
         epilogue.fetch(args);
+        epilogue.row_scales.fetch(args, tile, accumulators);
+        // A block's only tile must wait for its first K tile anyway. A later one finds that there already.
+        if (!TILE_STRIDE) epilogue.row_scales.finish(args, tile, accumulators);
         NO_UNROLL for (Offset step = 0; step < own_k_tiles(args); step++) consumer.multiply(args, tile, step);
+        if (TILE_STRIDE) epilogue.row_scales.finish(args, tile, accumulators);
         consumer.finish_tile();
         epilogue.store(args, tile, accumulators);
     });
@@ -143,9 +157,11 @@ template <u32 COUNT> DEVICE void multiply_tiles_deferring(const Arguments& args)
         accumulators.clear();
         consumer.multiplier.prepare({args, tile, 0});
         deferred.take_turns_with(args, consumer, tile, !is_first);
+        deferred.epilogue.row_scales.fetch(args, tile, accumulators);
         NO_UNROLL for (Offset step = Deferred<COUNT>::TURNS; step < STEPS; step++) consumer.multiply(args, tile, step);
         deferred.epilogue.locate(args, tile, accumulators);
         deferred.epilogue.fetch(args);
+        deferred.epilogue.row_scales.finish(args, tile, accumulators);
         consumer.finish_tile();
         deferred.tile = tile, deferred.accumulators = accumulators;
         deferred.template store<0, Deferred<COUNT>::PROMPT>(args);

@@ -12,12 +12,13 @@ static_assert(LAST == IS_PRESENT<Result>, "only the last launch has a result");
 typedef KeyOf<Number> Key;
 
 // No two are equal, which makes the sort stable and gives each entry a rank of its own.
-struct Entry {
-    Key key;
+struct alignas(8) Entry {
     Offset position;
+    Key key;
 
     DEVICE bool precedes(const Entry& other) const {
-        return key < other.key || (key == other.key && position < other.position);
+        if constexpr (sizeof(Key) + sizeof(Offset) == 8) return ((u64)key << 32 | position) < ((u64)other.key << 32 | other.position);
+        else return (key < other.key) | ((key == other.key) & (position < other.position));
     }
 };
 

@@ -12,7 +12,7 @@ KERNEL(THREADS, 1) void sort_merge(const Arguments args) {
     const Offset row = slot / args.old_kept / args.runs, own = slot / args.old_kept % args.runs;
     const Offset searched = own / FAN * FAN + thread_index() % FAN;
     const auto size_of = [&](Offset run) { return run < args.runs ? lesser<Offset>(args.old_kept, args.length - run * SPAN) : 0; };
-    const auto entry_at = [&](Offset at) { return Entry{args.old_keys[at], args.old_positions[at]}; };
+    const auto entry_at = [&](Offset at) { return Entry{args.old_positions[at], args.old_keys[at]}; };
     const bool active = row < args.rows && slot % args.old_kept < size_of(own);
     wait_for_previous_kernel();
 

@@ -73,7 +73,7 @@ kernel_config! {
 }
 
 /// Whether groups of `terms` elements, in a tensor of `count`, are large. They are spread if others lie between their parts.
-pub fn is_large(terms: i64, count: i64, is_spread: bool) -> bool {
+fn is_large(terms: i64, count: i64, is_spread: bool) -> bool {
     terms > MOST_HELD || (is_spread && terms >= LEAST_SPREAD.0 && count >= LEAST_SPREAD.1)
 }
 

@@ -6,7 +6,7 @@ mod depthwise;
 mod elementwise;
 pub mod gemm;
 mod kv_append;
-pub mod large_norm;
+mod large_norm;
 mod library;
 mod nms;
 mod normalize;

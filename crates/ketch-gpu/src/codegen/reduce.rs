@@ -109,7 +109,6 @@ impl Codegen<'_> {
         }
         let (graph, dtype) = (self.graph, self.graph.dtype(group.root));
         let Gemm { a, b, batch, m, n, k, .. } = gemm;
-        let is_grouped = gemm.window().is_some() && *batch != 1;
         let outputs = batch * m * n;
         let siblings = group.anchors(graph);
         // Weights are laid out to suit the kernel. Any other B decides which way its threads walk.
@@ -117,14 +116,14 @@ impl Codegen<'_> {
             && !is_weights(graph, *b)
             && self.memory.inner_axis(*b) + 1 == graph.shape(*b).len();
         let rows = match () {
-            () if is_grouped => Rows::new(outputs, k.clone(), false, &(batch * n)).of_window(),
+            () if gemm.is_grouped() => Rows::new(outputs, k.clone(), false, &(batch * n)).of_window(),
             () if columns_are_near && *n != 1 => Rows::new(outputs, k.clone(), false, n),
             () => Rows::new(outputs, k.clone(), true, &gemm.k_run()).side_by_side(siblings.len()),
         };
-        // Groups lie side by side along the channels, which are innermost.
+        // A convolution's groups lie side by side along the channels, which are innermost, and its phases along the pixels.
         let mut place = vec![Index::from(0); 3];
         let sizes = [batch.clone(), m.clone(), n.clone()];
-        spread(&rows.reduction(), if is_grouped { &[1, 0, 2] } else { &[0, 1, 2] }, &sizes, &mut place);
+        spread(&rows.reduction(), if gemm.window().is_some() { &[1, 0, 2] } else { &[0, 1, 2] }, &sizes, &mut place);
         let (a_at, inside) = gemm.a_at(&place[0], &place[1], &rows.term());
         let b_at = gemm.b_at(&place[0], &place[2], &rows.term());
         let numerics = &self.memory.fusion.numerics;

@@ -9,7 +9,7 @@ use crate::index::Index;
 use crate::plan::{BufferKind, Cost, Region, Step};
 
 /// A row of up to twice this is sorted by one block. A longer one is cut into runs of this length.
-const SPAN: usize = 1024;
+const SPAN: usize = 512;
 const THREADS: usize = 128;
 /// A wide merge saves launches, but searches more. It is used while that takes at most this many threads for each
 /// multiprocessor.
@@ -91,7 +91,14 @@ impl Codegen<'_> {
             dtypes: [unsigned(operand.dtype.bytes() == 8), unsigned(self.memory.needs_wide_offsets())],
         };
         let length = planned(&sort.length);
-        let mut runs = self.runs(&sort, if length <= 2 * SPAN { length.next_power_of_two() } else { SPAN });
+        // Longer runs take longer, unless they spare a merge.
+        let is_one_merge = length.div_ceil(2 * SPAN) <= self.memory.settings.gpu.lanes;
+        let span = match () {
+            () if length <= 2 * SPAN => length.next_power_of_two(),
+            () if is_one_merge && length.div_ceil(SPAN) > self.memory.settings.gpu.lanes => 2 * SPAN,
+            () => SPAN,
+        };
+        let mut runs = self.runs(&sort, span);
         let mut step = self.sort_runs(&sort, descending, &runs);
         while let Some(regions) = runs.regions {
             self.push(group, vec![step]);
@@ -128,8 +135,8 @@ impl Codegen<'_> {
         let mut kernel = self.kernel(&[]);
         let term = kernel.fused(1).into_value(&["row", "item"], x, &at);
         let config = RunsConfig { term, descending, entries: sort.config(&mut kernel, made, made) };
-        let threads = THREADS.max(made.span / 2);
-        let blocks = (&sort.rows * &made.count).ceil_div(2 * threads / made.span);
+        let threads = THREADS.max(made.span);
+        let blocks = (&sort.rows * &made.count).ceil_div(threads / made.span);
         let entry_bytes = 2 * sort.dtypes[0].bytes().max(sort.dtypes[1].bytes());
         let geometry = Geometry::row(blocks, threads, 2 * threads * entry_bytes);
         let exchanges = made.span.ilog2() * (made.span.ilog2() + 1) / 2;

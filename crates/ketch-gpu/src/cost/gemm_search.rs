@@ -1,6 +1,7 @@
 //! Lists the tiles that a GEMM could have.
 
 use super::gemm_tile::{FLUSH_K_TILES, GemmProblem, Instruction, MBARRIER_BYTES, Method, TileConfig};
+use super::halo::HaloSizes;
 use crate::settings::Settings;
 
 /// A tile's M and N, and its warps along M, N and K.
@@ -94,10 +95,66 @@ const WARP_SPECIALIZED_SHAPES: &[([usize; 5], usize)] = &[
     ([192, 128, 12, 1, 1], 128),
     ([256, 64, 16, 1, 1], 256),
 ];
+/// What halos add to `MMA_SHAPES`. Their A is cheap, so it is the weights that a tall tile saves.
+const HALO_MMA_SHAPES: &[[usize; 5]] =
+    &[[128, 32, 8, 1, 1], [256, 32, 4, 1, 1], [256, 32, 8, 1, 1], [256, 64, 4, 2, 1], [512, 32, 8, 1, 1]];
+/// A comes from registers, so a warp may have several fragments of it.
+const HALO_WGMMA_SHAPES: &[[usize; 5]] = &[
+    [64, 32, 4, 1, 1],
+    [64, 32, 4, 1, 2],
+    [64, 64, 4, 1, 1],
+    [64, 64, 4, 1, 2],
+    [64, 128, 4, 1, 1],
+    [128, 32, 4, 1, 1],
+    [128, 32, 8, 1, 1],
+    [128, 64, 4, 1, 1],
+    [128, 64, 8, 1, 1],
+    [128, 96, 8, 1, 1],
+    [128, 128, 8, 1, 1],
+    [256, 32, 4, 1, 1],
+    [256, 32, 8, 1, 1],
+    [256, 64, 8, 1, 1],
+    [256, 96, 8, 1, 1],
+    [256, 128, 8, 1, 1],
+    [512, 32, 8, 1, 1],
+    [512, 32, 16, 1, 1],
+    [512, 64, 8, 1, 1],
+    [512, 64, 16, 1, 1],
+];
+/// The columns of two K tiles whose codes fit the registers of 128 producers.
+const MOST_CODE_COLUMNS: usize = 192;
+/// The stages of a halo that is resident are unrolled, up to so many fragments in each warp.
+const MOST_UNROLLED_FRAGMENTS: usize = 160;
+
+impl HaloSizes {
+    fn shapes(&self, settings: &Settings) -> Vec<(Instruction, [usize; 5], usize)> {
+        let has_wgmma = settings.gpu.wgmma_rate.is_some() && self.groups() == 1;
+        let mma = MMA_SHAPES.iter().chain(HALO_MMA_SHAPES).map(|&shape| (Instruction::Mma, shape, 0));
+        let wgmma = HALO_WGMMA_SHAPES.iter().filter(|_| has_wgmma).map(|&shape| (Instruction::Wgmma, shape, 0));
+        let may_slice = |slices: usize| self.groups() == 1 && self.chunks.is_multiple_of(2 * slices);
+        mma.chain(wgmma)
+            .filter(|&(_, [m, .., slices], _)| m == self.rows && (slices == 1 || may_slice(slices)))
+            .collect()
+    }
+
+    /// As [`GemmProblem::with_stages`].
+    fn with_stages(&self, tile: TileConfig, own: usize, room: usize, is_synchronous: bool) -> Option<TileConfig> {
+        let tile = TileConfig { stage_k_tiles: self.k_tiles(), ..tile };
+        let (steps, room) = (own / self.k_tiles(), room / tile.stage_bytes());
+        let fragments = steps * self.fragments() / tile.warps_k * tile.m / tile.warps_m / 16;
+        let is_short = steps == 1 || (fragments <= MOST_UNROLLED_FRAGMENTS && (!is_synchronous || steps == 2));
+        let stages =
+            if steps <= room && is_short { steps } else { room.min(steps - 1).min(if is_synchronous { 2 } else { 4 }) };
+        (stages >= 2 || stages == steps).then_some(TileConfig { stages, ..tile })
+    }
+}
 
 impl GemmProblem {
     /// Each instruction with the shapes that suit it, and their producers.
     fn shapes(&self, settings: &Settings) -> Vec<(Instruction, [usize; 5], usize)> {
+        if let Some(halo) = &self.halo {
+            return halo.shapes(settings);
+        }
         if self.method == Method::Simt {
             return SIMT_SHAPES.iter().map(|&shape| (Instruction::Fma, shape, 0)).collect();
         }
@@ -122,10 +179,13 @@ impl GemmProblem {
                     .map(|&(shape, producers)| (Instruction::Wgmma, shape, producers.min(most_producers))),
             )
             .filter(|&(instruction, shape, _)| shape[4] <= most_slices(instruction))
+            .filter(|&(_, shape, producers)| {
+                !self.has_codes || producers == 0 || shape[1] * 128 <= MOST_CODE_COLUMNS * producers
+            })
             .collect()
     }
 
-    /// Every tile that the kernel can run on this GPU and that is not plainly wasteful. With no transform there is always one.
+    /// Every tile that the kernel can run on this GPU and that is not plainly wasteful. With no transform or halo there is always one.
     pub fn tiles(&self, settings: &Settings) -> Vec<TileConfig> {
         let (gpu, k_tiles) = (&settings.gpu, self.k_tiles);
         // A trip through memory is worth it beside the long main loops of float32. Each tile has a counter of its own.
@@ -141,6 +201,7 @@ impl GemmProblem {
                     instruction,
                     lanes: gpu.lanes,
                     row_bytes: self.row_bytes(),
+                    halo_bytes: self.halo.map_or(0, |halo| halo.bytes()),
                     m,
                     n,
                     warps_m,
@@ -159,6 +220,9 @@ impl GemmProblem {
                     continue;
                 }
                 let own = k_tiles.div_ceil(split_k);
+                if self.halo.is_some_and(|halo| !k_tiles.is_multiple_of(split_k * halo.k_tiles())) {
+                    continue;
+                }
                 if split_k > 1
                     && (own < 2 || own * (split_k - 1) >= k_tiles || tile.blocks(self) > 3 * settings.multiprocessors())
                 {
@@ -195,6 +259,11 @@ impl GemmProblem {
     /// Fills a budget of shared memory with stages, for a block that has `own` K tiles.
     fn with_stages(&self, tile: TileConfig, own: usize, budget: usize, settings: &Settings) -> Option<TileConfig> {
         let reserved = if tile.cluster_k() > 1 { tile.partial_bytes() } else { 0 };
+        // Copies through registers land at once, so that a third stage would gain nothing.
+        let is_synchronous = self.computed_width.is_some() || self.has_codes || !settings.gpu.has_async_copy;
+        if let Some(halo) = &self.halo {
+            return halo.with_stages(tile, own, budget.checked_sub(reserved)?, is_synchronous);
+        }
         let room = budget.checked_sub(reserved)? / tile.k_tile_bytes();
         if tile.producers > 0 {
             let room = (budget - reserved) / (tile.k_tile_bytes() + 2 * MBARRIER_BYTES);
@@ -208,8 +277,6 @@ impl GemmProblem {
         let most = (24 << 10) / tile.k_tile_bytes();
         let dividing = |most: usize| (1..=most).rev().find(|count| own.is_multiple_of(*count)).unwrap_or(1);
         // The first stages' loads are unrolled, and computed ones are long.
-        // Copies through registers land at once, so that a third stage would gain nothing.
-        let is_synchronous = self.computed_width.is_some() || !settings.gpu.has_async_copy;
         let longest = match self.method {
             _ if is_synchronous => 4,
             Method::Direct => 24,

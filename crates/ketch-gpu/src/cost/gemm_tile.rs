@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::halo::HaloSizes;
 use crate::settings::Settings;
 use crate::weights::K_TILE_ROW_BYTES;
 
@@ -22,6 +23,8 @@ pub struct GemmProblem {
     pub k_varies: bool,
     /// Whether B can be loaded before the previous kernel ends.
     pub has_weights: bool,
+    /// Whether B is 4-bit codes, which the threads that load unpack.
+    pub has_codes: bool,
     /// The vector width of an operand that goes through registers, if one does.
     pub computed_width: Option<usize>,
     /// For A and for B, if it is copied raw.
@@ -30,6 +33,8 @@ pub struct GemmProblem {
     pub a_suits_tma: bool,
     /// Whether addresses involve a window.
     pub has_window: bool,
+    /// If A is a halo. The batch then counts its patches too, and M is the results in one.
+    pub halo: Option<HaloSizes>,
     /// Roughly the epilogue's instructions for each element.
     pub epilogue: usize,
 }
@@ -61,7 +66,9 @@ pub struct Transform {
 impl GemmProblem {
     /// The bytes of one line in a K tile, for A and for B.
     pub fn row_bytes(&self) -> [usize; 2] {
-        self.transforms.map(|transform| transform.map_or(K_TILE_ROW_BYTES, |transform| transform.row_bytes))
+        let [a, b] =
+            self.transforms.map(|transform| transform.map_or(K_TILE_ROW_BYTES, |transform| transform.row_bytes));
+        [if self.halo.is_some() { 0 } else { a }, b]
     }
 }
 
@@ -84,6 +91,8 @@ pub struct TileConfig {
     pub lanes: usize,
     /// As [`GemmProblem::row_bytes`].
     pub row_bytes: [usize; 2],
+    /// What each stage has besides its K tiles.
+    pub halo_bytes: usize,
     pub m: usize,
     pub n: usize,
     pub warps_m: usize,
@@ -166,6 +175,19 @@ impl TileConfig {
         self.m * self.row_bytes[0] + self.n * self.row_bytes[1]
     }
 
+    pub fn stage_bytes(&self) -> usize {
+        self.stage_k_tiles * self.k_tile_bytes() + self.halo_bytes
+    }
+
+    /// The columns of a row whose moments one warp can add up, for `gemm/row_norm.cuh`.
+    pub fn part_columns(&self) -> usize {
+        if self.parts() == 1 {
+            self.n / self.warps_n
+        } else {
+            (1 << self.n.trailing_zeros()).min(32 * self.widest_result())
+        }
+    }
+
     pub fn partial_bytes(&self) -> usize {
         let accumulators = self.parts() * self.m.div_ceil(self.cluster_k()) * (self.n + 4) * 4;
         if self.parts() == 1 { 0 } else { accumulators + MBARRIER_BYTES }
@@ -173,7 +195,7 @@ impl TileConfig {
 
     /// The kernels own the layout, and assert that this is enough for it.
     pub fn shared_bytes(&self) -> usize {
-        let (stages, partial) = (self.stages * self.stage_k_tiles * self.k_tile_bytes(), self.partial_bytes());
+        let (stages, partial) = (self.stages * self.stage_bytes(), self.partial_bytes());
         let mbarriers = if self.producers > 0 { 2 * self.stages * MBARRIER_BYTES } else { 0 };
         mbarriers + if self.cluster_k() > 1 { stages + partial } else { stages.max(partial) }
     }
@@ -210,6 +232,12 @@ impl TileConfig {
         let transforms =
             problem.transforms.iter().flatten().map(|transform| 8 + (transform.registers + fragments) / self.warps_k);
         let operands = match (problem.method, self.instruction) {
+            // Two batches of fragments, of which `blocks_per_multiprocessor` counts on the first 16 registers anyway.
+            (_, Instruction::Wgmma)
+                if problem.halo.is_some() && (self.n / self.warps_n < 64 || self.m / self.warps_m > 32) =>
+            {
+                16
+            }
             (Method::Direct, _) => 0,
             (Method::Simt, _) => 4 * self.lane_tile()[0] + 8,
             (Method::Split, Instruction::Wgmma) if problem.transforms[0].is_some() => 0,
@@ -225,6 +253,9 @@ impl TileConfig {
         if self.instruction == Instruction::Wgmma {
             let room = self.shifted_registers().map_or(settings.gpu.registers_for(self.threads()), |shares| shares.1);
             let held = self.held_registers(problem);
+            if problem.halo.is_some() {
+                return held + 64 <= room;
+            }
             return held == self.accumulators() || held + 40 <= room;
         }
         let fragments = || {
@@ -235,7 +266,10 @@ impl TileConfig {
         };
         let needed = self.held_registers(problem) + if self.instruction == Instruction::Fma { 64 } else { fragments() };
         let tile_k = K_TILE_ROW_BYTES / if problem.method == Method::Direct { 2 } else { 4 };
-        let computed = problem.computed_width.map_or(0, |width| self.m * tile_k / width / self.threads());
+        let computed = problem
+            .computed_width
+            .filter(|_| problem.halo.is_none())
+            .map_or(0, |width| self.m * tile_k / width / self.threads());
         let compiler = settings.gpu.compiler;
         let suits_compiler =
             self.accumulators() <= compiler.accumulators && computed * self.lanes <= compiler.mask_bits;
@@ -244,7 +278,7 @@ impl TileConfig {
 
     /// How many blocks fit a multiprocessor's shared memory and registers.
     pub fn blocks_per_multiprocessor(&self, problem: &GemmProblem, settings: &Settings) -> usize {
-        let loading = if problem.computed_width.is_some() { 80 } else { 0 };
+        let loading = if problem.computed_width.is_some() || problem.has_codes { 80 } else { 0 };
         let held = self.held_registers(problem);
         let registers = if self.producers > 0 { (held + 48).max(loading) } else { held + 64 };
         settings.gpu.occupancy(self.threads(), registers, self.shared_bytes()).max(1)

@@ -60,6 +60,21 @@ const THREAD_TRANSFORM: f64 = 2.0;
 const MMA_TRANSFORM_BESIDE_COMPUTED: f64 = 0.6;
 const WGMMA_TRANSFORM_BESIDE_COMPUTED: f64 = 1.18;
 
+/// For each column of 4-bit codes in a K tile: a multiprocessor's share of unpacking it, and the wait in one of 128 threads.
+const CODE_COLUMN: f64 = 1.3;
+const THREAD_CODE_COLUMN: f64 = 2.6;
+/// The bytes of such a column, beside those that it becomes.
+const CODE_WIDTH: f64 = 9.0 / 32.0;
+
+// A halo's.
+/// For each instruction that computes a chunk of it, and for the chunk's addresses, in a multiprocessor's share.
+const HALO_INSTRUCTION: f64 = 0.02;
+const HALO_ADDRESSES: f64 = 0.5;
+/// How much longer fragments take to read if each has a bank conflict.
+const HALO_CONFLICT: f64 = 0.8;
+/// A warp's wait for each fragment that it reads for `wgmma`.
+const HALO_FRAGMENT: f64 = 24.0;
+
 // Float32's are counted from its kernels' instructions, but for the first two, which are measured.
 /// How much longer multiply-adds take in a lane that has over 64 results, and so few registers to load ahead into.
 const CRAMPED_FMA_TIME: f64 = 1.2;
@@ -161,10 +176,20 @@ impl GemmProblem {
         if self.has_weights { self.k_tiles(tile).min((tile.stages * tile.stage_k_tiles) as f64) } else { 0.0 }
     }
 
+    /// The share of the K tiles that is loaded and multiplied.
+    fn filled_share(&self) -> f64 {
+        self.halo.map_or(1.0, |halo| halo.filled_share())
+    }
+
+    /// For each K tile, how many of its rows' worth of A a block loads if it has so many rows.
+    fn rows_of_a(&self, tile: &TileConfig, rows: usize) -> f64 {
+        self.halo.map_or(rows as f64 * widths(tile)[0], |halo| halo.loaded_rows())
+    }
+
     /// The whole GPU's reads of L2.
     fn supplying(&self, tile: &TileConfig, settings: &Settings) -> f64 {
-        let [a_width, b_width] = widths(tile);
-        let m = (self.m * self.n.div_ceil(tile.n)) as f64 * a_width;
+        let b_width = if self.has_codes { CODE_WIDTH } else { widths(tile)[1] * self.filled_share() };
+        let m = self.rows_of_a(tile, self.m) * self.n.div_ceil(tile.n) as f64;
         let n = (self.n * self.m.div_ceil(tile.m)) as f64 * b_width * fetched_share(tile);
         (self.batch * self.k_tiles) as f64 * (m * CACHE_ROW + n * CACHE_COLUMN) / settings.multiprocessors() as f64
     }
@@ -172,23 +197,31 @@ impl GemmProblem {
     /// Moving operands into shared memory.
     fn loading(&self, tile: &TileConfig, load: &Load) -> f64 {
         let row = match self.computed_width {
+            Some(_) if let Some(halo) = self.halo => {
+                8.0 * (HALO_ADDRESSES + HALO_INSTRUCTION * halo.instructions as f64)
+            }
             Some(1) if tile.loading_threads() == tile.m => COMPUTED_ROW,
             Some(width) => COMPUTED_ROW + COMPUTED_ROW_ADDRESSES / width as f64,
             None if tile.uses_tma(self) => TMA_ROW,
             None => COPIED_ROW + if self.has_window { COPIED_ROW_WINDOW } else { 0.0 },
         };
-        let column = if tile.producers > 0 && self.has_weights { BULK_COLUMN } else { COPIED_COLUMN };
+        let column = match () {
+            () if self.has_codes => CODE_COLUMN,
+            () if tile.producers > 0 && self.has_weights => BULK_COLUMN,
+            () => COPIED_COLUMN,
+        };
         let (k_tiles, early) = (load.blocks * self.k_tiles(tile), load.at_once * self.early_k_tiles(tile));
-        let [a_width, b_width] = widths(tile);
-        k_tiles * tile.m as f64 * row * a_width + (k_tiles - early) * tile.n as f64 * column * b_width
+        let b_width = widths(tile)[1] * self.filled_share();
+        k_tiles * self.rows_of_a(tile, tile.m) * row + (k_tiles - early) * tile.n as f64 * column * b_width
     }
 
     /// The weights that an early start does not hide, if the previous kernel takes as much room as this one.
     fn awaiting_weights(&self, tile: &TileConfig, load: &Load, settings: &Settings) -> f64 {
         let wanted = 2.0 * tile.blocks(self) as f64 / settings.multiprocessors() as f64;
         let unplaced = (wanted - tile.blocks_per_multiprocessor(self, settings) as f64).clamp(0.0, load.at_once);
-        let column = QUEUED_COLUMN + QUEUED_OWN_COLUMN / self.m.div_ceil(tile.m).max(1) as f64;
-        unplaced * self.early_k_tiles(tile) * tile.n as f64 * fetched_share(tile) * column
+        let sharers = self.halo.map_or(self.m.div_ceil(tile.m), |halo| halo.patches);
+        let column = QUEUED_COLUMN + QUEUED_OWN_COLUMN / sharers.max(1) as f64;
+        unplaced * self.early_k_tiles(tile) * tile.n as f64 * fetched_share(tile) * self.filled_share() * column
     }
 
     /// The matrix units, or their reads of shared memory.
@@ -204,10 +237,14 @@ impl GemmProblem {
         };
         // Where several lanes hold the same elements, each reads them.
         let [a, b] = settings.mma().fragment_registers.map(|registers| registers * tile.lanes / 128);
-        let reads = (tile.m * tile.warps_n * a) as f64 + (tile.n * b) as f64 * column_reads;
+        let a_reads = self.halo.map_or(1.0, |halo| halo.groups() as f64 * (1.0 + HALO_CONFLICT * halo.conflicts));
+        let reads = (tile.m * tile.warps_n * a) as f64 * a_reads + (tile.n * b) as f64 * column_reads;
         let multiply_adds = (tile.m * tile.n * K_TILE_ROW_BYTES / 2) as f64 * self.products();
         let transforming = self.transform_instructions(tile) * (tile.consumers() / tile.lanes) as f64 * TRANSFORM;
-        load.blocks * self.k_tiles(tile) * ((reads * SHARED_ROW).max(multiply_adds / rate) + transforming)
+        load.blocks
+            * self.k_tiles(tile)
+            * self.filled_share()
+            * ((reads * SHARED_ROW).max(multiply_adds / rate) + transforming)
     }
 
     /// The tensor cores' work for a K tile, beside that for one of 16-bit floats. Floats are half as many.
@@ -233,9 +270,14 @@ impl GemmProblem {
     fn waiting(&self, tile: &TileConfig, load: &Load, settings: &Settings) -> f64 {
         let (is_resident, is_specialized) = (tile.is_resident(self, settings), tile.producers > 0);
         let row = COPY + if self.has_window { COPY_WINDOW } else { 0.0 };
-        let a = if tile.uses_tma(self) { 0.0 } else { tile.m as f64 * row };
+        let a =
+            if tile.uses_tma(self) { 0.0 } else { self.halo.map_or(tile.m as f64, |halo| halo.loaded_rows()) * row };
         let is_b_free = if is_specialized { self.has_weights } else { is_resident };
-        let b = if is_b_free { 0.0 } else { tile.n as f64 * COPY };
+        let b = match () {
+            () if self.has_codes => tile.n as f64 * THREAD_CODE_COLUMN * 128.0 / 8.0,
+            () if is_b_free => 0.0,
+            () => tile.n as f64 * COPY,
+        };
         let barrier = if is_specialized { RING_BARRIER } else { BARRIER };
         let latency = if is_resident { 0.0 } else { LATENCY / (tile.stages - 1) as f64 };
         let copies = self.k_tiles(tile) * 8.0 / tile.loading_threads() as f64 * (a + b);
@@ -246,7 +288,10 @@ impl GemmProblem {
                 Instruction::Mma => MMA_STEP * self.products(),
                 Instruction::Wgmma => 0.0,
             };
-        let products = products + THREAD_TRANSFORM * self.transform_instructions(tile);
+        let reads_halo = self.halo.is_some() && tile.instruction == Instruction::Wgmma;
+        let fragments = if reads_halo { (tile.m / tile.warps_m / 4) as f64 / tile.warps_k as f64 } else { 0.0 };
+        let products = (products + HALO_FRAGMENT * fragments) * self.filled_share()
+            + THREAD_TRANSFORM * self.transform_instructions(tile);
         load.waves * (copies + self.k_tiles(tile) * products + tile.steps(self) as f64 * (barrier + latency))
     }
 

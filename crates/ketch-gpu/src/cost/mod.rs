@@ -2,6 +2,8 @@
 
 pub mod attention;
 pub mod depthwise;
+pub mod few_rows;
 mod gemm_search;
 pub mod gemm_tile;
 mod gemm_time;
+pub mod halo;

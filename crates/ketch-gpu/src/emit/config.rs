@@ -9,7 +9,7 @@
 //! | `totals:` [`Pointer`], `fault:` [`Fault`] | `args.totals`; `args.fault_status` and `args.fault_number` |
 //! | `number:` [`Type`], `result:` [`Functor`] | The type `Number` or `Result` |
 //! | `epsilon: Tensor` | `epsilon()`, which gives its one element |
-//! | [`ChunkAddress`], [`Combiner`], [`Aliased`], [`Spans`] | A function of the field's name |
+//! | [`ChunkAddress`], [`Mapping`], [`Predicate`], [`Pointers`], [`Combiner`], [`Aliased`], [`Spans`] | A function of the field's name |
 //! | `multiply:` [`Include`] | The header that `#include MULTIPLY` stands for |
 //! | [`WgmmaColumns`] | Nothing. The compiler is spared the other widths of `wgmma`. |
 //! | Another configuration | Its fields |
@@ -21,7 +21,7 @@
 use ketch_ir::{DType, Dim, Tensor};
 
 use super::arguments::{Fault, Pointer, TensorMap};
-use super::tree::{Aliased, ChunkAddress, Combiner, Functor, Spans};
+use super::tree::{Aliased, ChunkAddress, Combiner, Functor, Mapping, Pointers, Predicate, Spans};
 
 /// Defines a configuration: a struct that can become a [`Field`].
 macro_rules! kernel_config {
@@ -82,6 +82,9 @@ pub enum Field {
     AbsentFunctor,
     Number(Tensor),
     ChunkAddress(ChunkAddress),
+    Mapping(Mapping),
+    Predicate(Predicate),
+    Pointers(Pointers),
     Combiner(Combiner),
     Aliased(Aliased),
     Spans(Spans),
@@ -102,7 +105,14 @@ macro_rules! fields_from {
 }
 fields_from!(Count(usize), Flag(bool), Enumerator(Enumerator), Size(Dim), Type(Type), Number(Tensor), Include(Include));
 fields_from!(Pointer(Pointer), TensorMap(TensorMap), Fault(Fault), WgmmaColumns(WgmmaColumns));
+fields_from!(Mapping(Mapping), Predicate(Predicate), Pointers(Pointers));
 fields_from!(Functor(Functor), ChunkAddress(ChunkAddress), Combiner(Combiner), Aliased(Aliased), Spans(Spans));
+
+impl<T: Into<Field>> From<Option<Nested<T>>> for Field {
+    fn from(nested: Option<Nested<T>>) -> Self {
+        nested.map_or(Self::Fields(Vec::new()), Into::into)
+    }
+}
 
 macro_rules! optional_fields {
     ($($ty:ty),+) => {$(

@@ -11,6 +11,7 @@ use super::tree::{
 };
 use crate::fuse::Group;
 use crate::fuse::precision::Arithmetic;
+use crate::index::tables::are_surely_below;
 use crate::index::views::{broadcast_coordinates, operand_coordinates, result_coordinates};
 use crate::index::{Index, Kind, Within};
 use crate::memory::{Location, MemoryMap};
@@ -119,12 +120,24 @@ impl<'g> Fused<'_, '_, 'g> {
                 let at = self.gathered(value, sources, &node.inputs[1..], &node.ty.shape, at, conditions);
                 self.value(node.inputs[0], &at, conditions)
             }
+            &Op::Normalize { center, .. } => self.folded_norm(value, center, at, conditions),
             op if op.is_view() => self.value(node.inputs[0], &operand_coordinates(graph, value, at), conditions),
             _ => {
                 let operands = node.inputs.iter().map(|&input| self.value(input, at, conditions)).collect();
                 self.apply_node(value, operands)
             }
         }
+    }
+
+    /// An element of a norm that has no kernel, from the statistics that a GEMM has stored.
+    fn folded_norm(&mut self, norm: Value, center: bool, at: &[Index], conditions: &[Within]) -> Expr {
+        let mut element = self.value(self.memory().graph[norm].inputs[0], at, conditions);
+        for (position, binary) in [(0, Binary::Sub), (1, Binary::Mul)].into_iter().skip(usize::from(!center)) {
+            let location = self.memory().locate_pair(norm, at, &position.into());
+            let operands = vec![element, self.load(&location, DType::F32, conditions)];
+            element = self.apply(Op::Binary(binary), operands, DType::F32, Arithmetic::Exact);
+        }
+        element
     }
 
     /// The value's one rounding: what the readers of its stored copy see.
@@ -203,8 +216,11 @@ impl<'g> Fused<'_, '_, 'g> {
             Coordinate::Index(position) => {
                 let indices = indices[position];
                 let index = self.value(indices, &broadcast_coordinates(at, graph.shape(indices), walked), conditions);
-                let fault = self.kernel.fault(format!("{}: an index is out of range", graph[value].origin));
                 let varies = index.varies() || any_varies(conditions);
+                if are_surely_below(graph, indices, size) {
+                    return self.computed_index(ComputedIndex::Known(index), varies, size);
+                }
+                let fault = self.kernel.fault(format!("{}: an index is out of range", graph[value].origin));
                 let checked =
                     ComputedIndex::Checked { index, size: size.clone(), conditions: conditions.to_vec(), fault };
                 self.computed_index(checked, varies, size)
@@ -253,7 +269,7 @@ impl<'g> Fused<'_, '_, 'g> {
     }
 
     /// Loads a vector in the earliest phase that can, with the widest instructions that its alignment allows.
-    fn load(&mut self, location: &Location, dtype: DType, conditions: &[Within]) -> Expr {
+    pub fn load(&mut self, location: &Location, dtype: DType, conditions: &[Within]) -> Expr {
         let (pointer, width) = (self.kernel.read(location.region, location.dtype), self.width);
         let is_ragged = any_varies(conditions);
         let run = location.offset.run_start().filter(|(_, repeats)| !is_ragged && width.is_multiple_of(*repeats));
@@ -332,6 +348,13 @@ impl<'g> Fused<'_, '_, 'g> {
         self.into_functor(coordinates, Method::Run)
     }
 
+    /// A functor that stores the floats that it is given.
+    pub fn into_storing(mut self, coordinates: &[&'static str], location: &Location) -> Functor {
+        self.store(location, Expr::new(ExprKind::Given(0), DType::F32));
+        let method = Method::Store(DType::F32, self.width);
+        self.into_functor(coordinates, method)
+    }
+
     /// A functor that takes the anchor's elements at `at` through the group's epilogue. Those of its siblings follow them.
     pub fn into_result(mut self, coordinates: &[&'static str], group: &Group, at: Vec<Index>) -> Functor {
         let graph = self.kernel.memory.graph;
@@ -357,6 +380,10 @@ impl<'g> Fused<'_, '_, 'g> {
         for member in group.members() {
             let (at, expr) = &members[&member];
             self.store_value(member, at, expr.clone());
+        }
+        if let Some(rows) = self.memory().fusion.folded_norms.measured_in(group) {
+            let vector = self.local(Holding::Each);
+            self.phases.finish.extend([Statement::Let(vector, members[&rows].1.clone()), Statement::Measure(vector)]);
         }
         let count = anchors.len() * self.width;
         self.into_functor(coordinates, Method::Store(dtype, count))

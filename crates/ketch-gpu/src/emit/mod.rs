@@ -20,4 +20,4 @@ pub(crate) use config::kernel_config;
 pub use config::{Enumerator, Field, Include, Nested, Type, WgmmaColumns};
 pub use fused::Fused;
 pub use scalar::{combiner, identity};
-pub use tree::{Aliased, ChunkAddress, Combiner, Expr, Functor, Piece, Span, Spans};
+pub use tree::{Aliased, ChunkAddress, Combiner, Expr, Functor, Mapping, Piece, Pointers, Predicate, Span, Spans};

@@ -117,6 +117,8 @@ pub struct Address {
 pub enum ComputedIndex {
     /// An index from the model's data. It is a fault if that is out of range where the conditions hold.
     Checked { index: Expr, size: Dim, conditions: Vec<Within>, fault: Fault },
+    /// A constant index, which is known to be in range.
+    Known(Expr),
     /// A position in the padding, brought back inside an axis.
     Folded { mode: PadMode, at: Index, size: Dim },
 }
@@ -146,6 +148,8 @@ pub enum Statement {
         marks: Pointer,
         range: Range<f32>,
     },
+    /// Adds an array to the moments of its row, which only a GEMM's epilogue keeps.
+    Measure(Local),
 }
 
 /// The last phase of a [`Functor`], with the type and number of the `values` that it fills or takes. Each may
@@ -199,6 +203,18 @@ pub struct ChunkAddress {
     pub(super) coordinates: Vec<&'static str>,
     pub(super) choices: Vec<(Vec<Within>, Address)>,
 }
+
+/// A function `(args, coordinates...)` that gives an index.
+#[derive(Clone, Debug)]
+pub struct Mapping(pub &'static [&'static str], pub Index);
+
+/// A function `(args, coordinates...)` that says whether all the conditions hold.
+#[derive(Clone, Debug)]
+pub struct Predicate(pub &'static [&'static str], pub Vec<Within>);
+
+/// A function `(args, number)` that gives one of some pointers of one type.
+#[derive(Clone, Debug)]
+pub struct Pointers(pub Vec<Pointer>);
 
 /// A function of two numbers.
 #[derive(Clone, Copy, Debug)]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ketch_ir::{Binary, DType, Graph, Op, Value};
 
-use super::horizontal::{MOST_SIBLINGS, appended_axis, are_alike, is_gemv};
+use super::horizontal::{MOST_SIBLINGS, appended_axis, are_alike, is_gemv, suit_one_kernel};
 use super::refusal::{Attempt, Refusals};
 use super::{Group, Uses, is_anchor, is_rearrangement};
 
@@ -84,9 +84,10 @@ impl Growth<'_> {
 
     /// The frame that an anchor would have beside `first`, or why it cannot be there.
     fn sibling_frame(&self, first: Value, value: Value) -> Result<Frame, String> {
-        if !are_alike(self.graph, first, value) {
+        let anchors = [self.groups[&first].anchors(self.graph), vec![value]].concat();
+        if !are_alike(self.graph, first, value) || !suit_one_kernel(self.graph, &anchors) {
             Err("they differ in kind or size".to_owned())
-        } else if self.groups[&first].anchors(self.graph).len() >= MOST_SIBLINGS {
+        } else if anchors.len() > MOST_SIBLINGS {
             Err(format!("that has {MOST_SIBLINGS} anchors already"))
         } else {
             Ok(Frame { views: 0, last: first })

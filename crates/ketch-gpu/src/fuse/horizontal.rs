@@ -5,6 +5,8 @@ use std::collections::HashSet;
 
 use ketch_ir::{Combine, Coordinate, Graph, Op, Value};
 
+use crate::codes::Codes;
+
 /// Each takes registers for its own operands.
 pub const MOST_SIBLINGS: usize = 3;
 
@@ -28,11 +30,27 @@ pub fn is_gemv(graph: &Graph, value: Value) -> bool {
     let (Op::MatMul, &[_, b], [rows @ .., _]) = (&node.op, &node.inputs[..], &node.ty.shape[..]) else {
         return false;
     };
-    let repeats_a_column = || graph[b].op == Op::Broadcast && graph.shape(graph[b].inputs[0])[1] == 1;
     node.ty.dtype.is_float()
         && rows.iter().all(|size| *size == 1)
         && graph.shape(b).len() == 2
-        && (repeats_a_column() || is_weights(graph, b))
+        && (repeats_a_column(graph, b) || is_weights(graph, b))
+}
+
+fn repeats_a_column(graph: &Graph, matrix: Value) -> bool {
+    graph[matrix].op == Op::Broadcast && graph.shape(graph[matrix].inputs[0])[1] == 1
+}
+
+/// Whether alike anchors can share a kernel. That for 4-bit weights takes one row, and beside those only a sum of squares.
+pub fn suit_one_kernel(graph: &Graph, anchors: &[Value]) -> bool {
+    let (packed, others): (Vec<Value>, Vec<Value>) =
+        anchors.iter().partition(|&&anchor| Codes::of(graph, anchor).is_some());
+    let match_up = |&[a, b]: &[Value; 2]| {
+        let formats = Codes::of(graph, a).zip(Codes::of(graph, b));
+        graph[a].inputs[0] == graph[b].inputs[0] && formats.is_some_and(|(a, b)| a.has_format_of(b))
+    };
+    let are_squares =
+        || others.len() <= 1 && others.iter().all(|&other| repeats_a_column(graph, graph[other].inputs[1]));
+    packed.is_empty() || (packed.array_windows().all(match_up) && are_squares())
 }
 
 /// The axis along which the node replaces one slice of its data, as a step does in a cache.

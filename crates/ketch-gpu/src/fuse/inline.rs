@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use ketch_ir::{Graph, Op, Value};
 
 use super::refusal::{Attempt, Refusals};
-use super::{Uses, sampling};
+use super::{Uses, enlarges, sampling};
 
 /// Bounds a kernel's text and its arguments.
 const MOST_TERMS: usize = 128;
@@ -99,14 +99,20 @@ pub(super) fn limit(
         let repeats =
             users.iter().filter(|&&user| graph[user].op == Op::Broadcast).map(|&user| count(user)).max().unwrap_or(0);
         let is_repeated = repeats / 8 >= count(value);
-        let reason = if tree.terms.len() > MOST_TERMS || tree.depth > MOST_DEPTH {
+        let reason = if tree.terms.len() > MOST_TERMS {
             Some(format!("it would bring more than {MOST_TERMS} nodes with it"))
+        } else if tree.depth > MOST_DEPTH {
+            Some(format!("it ends a chain of more than {MOST_DEPTH} nodes"))
         } else if tree.reshapes > MOST_RESHAPES {
             Some(format!("it comes through more than {MOST_RESHAPES} reshapes"))
         } else if is_position[value.index()] {
             None
         } else if users.len() > 1 && tree.cost > MOST_SHARED {
             Some(format!("each of its {} readers would do {} loads and operations", users.len(), tree.cost))
+        } else if tree.cost > MOST_REPEATED
+            && users.iter().any(|&user| enlarges(graph, user, value) && count(user) >= MANY_REPEATS)
+        {
+            Some(format!("a gather would repeat its {} loads and operations many times", tree.cost))
         } else if is_repeated && tree.cost > if repeats < MANY_REPEATS { MOST_REPEATED } else { 1 } {
             Some(format!("a broadcast would repeat its {} loads and operations for {repeats} elements", tree.cost))
         } else {

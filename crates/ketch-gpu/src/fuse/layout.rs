@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use ketch_ir::{Coordinate, Dim, Graph, Op, Value};
 
-use super::Fusion;
+use super::{Fusion, enlarges};
 
 /// The axes along which a value's elements are neighbours in memory.
 #[derive(Clone, Copy)]
@@ -57,7 +57,8 @@ fn is_adaptable(graph: &Graph, value: Value) -> bool {
 }
 
 fn wishes(graph: &Graph, fusion: &Fusion) -> Vec<Option<usize>> {
-    let mut wishes = vec![None; graph.len()];
+    let (mut wishes, mut is_in_output) = (vec![None; graph.len()], vec![false; graph.len()]);
+    graph.outputs().iter().for_each(|output| is_in_output[output.1.index()] = true);
     for value in graph.values().rev() {
         let (node, rank) = (&graph[value], graph.shape(value).len());
         let inherited = wishes[value.index()].filter(|_| !fusion.stored[value.index()]);
@@ -69,9 +70,20 @@ fn wishes(graph: &Graph, fusion: &Fusion) -> Vec<Option<usize>> {
                 (Op::MatMul, _) => Some(from.len() - 2),
                 (Op::Transpose(order), _) => inherited.map(|axis: usize| order[axis]),
                 (Op::Reshape, _) => inherited.and_then(|axis| same_axis(&node.ty.shape, axis, from)),
+                // The small side is the one to transpose.
+                (Op::Gather(_), _)
+                    if is_in_output[value.index()]
+                        && enlarges(graph, value, input)
+                        && from.len() == rank
+                        && matches!(graph[input].op, Op::Binary(_)) =>
+                {
+                    Some(rank - 1)
+                }
                 (Op::Gather(_), _) => None,
                 _ => inherited.filter(|_| from.len() == rank),
             };
+            is_in_output[input.index()] |=
+                is_in_output[value.index()] && node.op.is_elementwise() && !fusion.stored[input.index()];
             wishes[input.index()] = wish.or(wishes[input.index()]);
         }
     }

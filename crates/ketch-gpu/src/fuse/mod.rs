@@ -6,6 +6,7 @@
 
 mod concat;
 mod epilogue;
+pub mod folded_norms;
 pub mod horizontal;
 mod inline;
 pub mod layout;
@@ -18,6 +19,7 @@ use std::collections::{HashMap, HashSet};
 
 use ketch_ir::{Dim, Graph, Op, Value};
 
+use self::folded_norms::{FoldedNorms, Folding};
 use self::precision::Numerics;
 use self::refusal::Refusals;
 pub use self::text::FusionText;
@@ -65,6 +67,8 @@ pub struct Fusion {
     pub costs: Vec<usize>,
     /// How each value is computed, and the type that it has if it is stored.
     pub numerics: Numerics,
+    /// The norms that are in no group.
+    pub folded_norms: FoldedNorms,
     /// For each value with a buffer of its own, the root of the last group that reads any of it.
     last_readers: HashMap<Value, Value>,
     /// The fusions that did not fire.
@@ -99,15 +103,26 @@ fn is_rearrangement(op: &Op) -> bool {
     matches!(op, Op::Reshape | Op::Transpose(_))
 }
 
+/// Whether the node gathers several times as many elements as this data has, as a steep upsampling does.
+fn enlarges(graph: &Graph, gather: Value, data: Value) -> bool {
+    let (node, count) = (&graph[gather], |value: Value| graph.shape(value).count().hint());
+    matches!(node.op, Op::Gather(_)) && node.inputs[0] == data && count(gather) >= 4 * count(data)
+}
+
 /// Fuses a graph that has no dead nodes, and whose outputs are distinct computed values.
 pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
     let uses = Uses { users: graph.users(), outputs: graph.outputs().iter().map(|output| output.1).collect() };
     let mut refusals = Refusals::default();
     let mut groups = epilogue::grow(graph, &uses, settings.libraries != Libraries::Always, &mut refusals);
-    let owners: HashMap<_, _> =
-        groups.iter().flat_map(|group| group.members().map(|member| (member, group.root))).collect();
+    let mut owners = owners_of(&groups);
     let numerics = Numerics::choose(graph, &uses.users, settings);
     let enclosures = concat::enclose(graph, &uses, &owners, &numerics.exactness, &mut refusals);
+    let mut folded_norms = FoldedNorms::default();
+    if settings.folds_norms() {
+        let folding = Folding { graph, uses: &uses, owners: &owners, numerics: &numerics, enclosures: &enclosures };
+        folded_norms = folding.fold(&mut groups, &mut refusals);
+        owners = owners_of(&groups);
+    }
 
     let mut stored = vec![false; graph.len()];
     for (&member, root) in &owners {
@@ -120,8 +135,16 @@ pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
     let (kept, costs) = inline::limit(graph, &uses, &owners, &mut stored, &mut refusals);
     refusals.0.sort_by_key(|refusal| refusal.value);
     groups.extend(kept.into_iter().map(|root| Group { root, epilogue: Vec::new() }));
-    let mut fusion =
-        Fusion { groups: Vec::new(), stored, enclosures, costs, numerics, last_readers: HashMap::new(), refusals };
+    let mut fusion = Fusion {
+        groups: Vec::new(),
+        stored,
+        enclosures,
+        costs,
+        numerics,
+        folded_norms,
+        last_readers: HashMap::new(),
+        refusals,
+    };
     fusion.groups = in_running_order(graph, &fusion, groups);
     let reads = fusion
         .groups
@@ -129,6 +152,11 @@ pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
         .flat_map(|group| fusion.operands(graph, group).1.into_iter().map(|read| (read, group.root)));
     fusion.last_readers = reads.map(|(read, root)| (fusion.outermost(read), root)).collect();
     fusion
+}
+
+/// The root of each member's group.
+fn owners_of(groups: &[Group]) -> HashMap<Value, Value> {
+    groups.iter().flat_map(|group| group.members().map(|member| (member, group.root))).collect()
 }
 
 impl Fusion {

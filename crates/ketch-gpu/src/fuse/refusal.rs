@@ -15,6 +15,8 @@ pub enum Attempt {
     Inlining,
     /// To have a concatenation's parts written straight into it.
     InPlace,
+    /// To have the GEMMs on either side of a norm do its work.
+    Folding,
 }
 
 /// An attempt that failed.
@@ -45,6 +47,7 @@ impl fmt::Display for Refusal {
             Attempt::Sibling(anchor) => write!(f, "does not share the kernel of {anchor}"),
             Attempt::Inlining => write!(f, "is not inlined"),
             Attempt::InPlace => write!(f, "is not assembled in place"),
+            Attempt::Folding => write!(f, "is not folded into GEMMs"),
         }?;
         write!(f, ": {}", self.reason)
     }

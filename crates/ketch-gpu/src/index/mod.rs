@@ -3,6 +3,7 @@
 //! Views, windows and layouts all become an [`Index`]. Because it is kept as a sum of scaled terms, it shows
 //! whether neighbouring lanes touch neighbouring elements, and how well aligned they are.
 
+pub mod tables;
 pub mod views;
 
 use std::ops;

@@ -1,14 +1,11 @@
-//! Lets a large group norm between convolutions keep their layout.
+//! Lets a group norm between convolutions keep their layout.
 //!
 //! It is written as a norm of `[images, groups, rest]`, and any layout of that shape has the channels first.
 
-use ketch_ir::{Dim, Graph, Op, Shape, TensorType, Value};
+use ketch_ir::{Graph, Op, Shape, TensorType, Value};
 use ketch_opt::{Rewriter, Rewritten};
 
-use crate::codegen::large_norm::is_large;
-
-/// How far back a convolution is looked for.
-const MOST_NODES: usize = 32;
+use super::channels_last::has_channels_last;
 
 /// The same norm of `[images, positions..., groups, members]`, whose row-major order has the channels last.
 pub fn with_channels_last(r: &mut Rewriter, old: &Graph, norm: Value) -> Rewritten {
@@ -24,9 +21,8 @@ pub fn with_channels_last(r: &mut Rewriter, old: &Graph, norm: Value) -> Rewritt
     else {
         return Ok(None);
     };
-    let terms = grouped[2..].iter().map(Dim::hint).product();
     let is_group_norm = count == same_count && axes.iter().copied().eq(2..grouped.len()) && !positions.is_empty();
-    if !is_group_norm || !is_large(terms, grouped.count().hint(), true) || !follows_convolution(old, image) {
+    if !is_group_norm || !has_channels_last(old, image) {
         return Ok(None);
     }
 
@@ -45,17 +41,4 @@ pub fn with_channels_last(r: &mut Rewriter, old: &Graph, norm: Value) -> Rewritt
 pub fn without_round_trip(r: &Rewriter, operand: Value, shape: &Shape) -> Option<Value> {
     let original = *r[operand].inputs.first().filter(|_| r[operand].op == Op::Reshape)?;
     (r.shape(original) == shape).then_some(original)
-}
-
-/// Whether a value has the layout of a convolution's result.
-fn follows_convolution(graph: &Graph, value: Value) -> bool {
-    let mut found = vec![value];
-    for position in 0..MOST_NODES {
-        match found.get(position).map(|&value| &graph[value]) {
-            Some(node) if matches!(node.op, Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool(..)) => return true,
-            Some(node) if node.op.is_elementwise() || matches!(node.op, Op::Concat(_)) => found.extend(&node.inputs),
-            _ => {}
-        }
-    }
-    false
 }

@@ -2,17 +2,21 @@
 
 use ketch_ir::{Binary, Coordinate, DType, Dim, Graph, Node, Op, PadMode, Reduce, Result, TensorType, Unary, Value};
 
+use super::channels_last::has_channels_last;
 use crate::emit::identity;
 use crate::settings::Settings;
 
 /// From this many terms on, one block takes several times as long as the launches that splitting adds.
 const LONG: usize = 1 << 17;
+/// The same for rows that lie side by side, of which a block reads only a few bytes at each place.
+const LONG_SPREAD: usize = 3000;
 /// An extreme is split sooner where that needs no padding, since dynamic quantisation has one before each GEMM.
 const LONG_EXTREME: usize = 1 << 14;
 /// An axis of fewer positions leaves too few parts.
 const FEW: usize = 16;
 /// The fewest terms in a part.
 const SHORTEST_PART: usize = 1 << 11;
+const SHORTEST_SPREAD_PART: usize = 1 << 6;
 /// The parts that each multiprocessor should get.
 const PARTS_EACH: usize = 8;
 
@@ -46,7 +50,18 @@ fn counts(graph: &Graph, x: Value, axes: &[usize]) -> (usize, usize) {
 
 fn is_long(graph: &Graph, x: Value, axes: &[usize], settings: &Settings) -> bool {
     let (terms, rows) = counts(graph, x, axes);
-    terms >= LONG && rows <= settings.multiprocessors()
+    match is_spread(graph, x, axes) {
+        true => terms >= LONG_SPREAD && rows <= PARTS_EACH * settings.multiprocessors(),
+        false => terms >= LONG && rows <= settings.multiprocessors(),
+    }
+}
+
+/// Whether neighbours in memory are likely to be in different rows.
+fn is_spread(graph: &Graph, x: Value, axes: &[usize]) -> bool {
+    let sizes = graph.shape(x).hints();
+    let inner =
+        if has_channels_last(graph, x) && sizes[1] > 1 { Some(1) } else { sizes.iter().rposition(|&size| size > 1) };
+    inner.is_some_and(|inner| !axes.contains(&inner) && sizes[inner] >= FEW)
 }
 
 /// Whether the last of the axes alone makes a good first stage.
@@ -61,7 +76,7 @@ fn widened(graph: &mut Graph, x: Value) -> Result<Value> {
 }
 
 /// Cuts an axis in two: its parts, and the positions in each. `fill` pads the last part, or else its last element does.
-fn in_parts(graph: &mut Graph, x: Value, axis: usize, part: usize, fill: Option<Value>) -> Result<Value> {
+pub(super) fn in_parts(graph: &mut Graph, x: Value, axis: usize, part: usize, fill: Option<Value>) -> Result<Value> {
     let shape = graph.shape(x).clone();
     let parts = shape[axis].ceil_div(part);
     let padded = if &parts * part == shape[axis] {
@@ -75,7 +90,10 @@ fn in_parts(graph: &mut Graph, x: Value, axis: usize, part: usize, fill: Option<
 }
 
 /// The terms in a part that fills the GPU.
-fn part_terms(graph: &Graph, x: Value, settings: &Settings) -> usize {
+fn part_terms(graph: &Graph, x: Value, axes: &[usize], settings: &Settings) -> usize {
+    if is_spread(graph, x, axes) {
+        return counts(graph, x, axes).0.isqrt().max(SHORTEST_SPREAD_PART).next_power_of_two();
+    }
     let all = graph.shape(x).count().hint() as usize;
     1 << (all / (PARTS_EACH * settings.multiprocessors())).max(SHORTEST_PART).ilog2()
 }
@@ -86,7 +104,7 @@ fn reduction(graph: &mut Graph, reduce: Reduce, x: Value, axes: &[usize], settin
     // The longest axis is cut, and the first stage takes all of the others.
     let axis = axes.iter().copied().rev().max_by_key(|&axis| shape[axis].hint()).unwrap_or(0);
     let others = counts(graph, x, axes).0 / shape[axis].hint() as usize;
-    let part = 1 << (part_terms(graph, x, settings) / others).clamp(1, shape[axis].hint() as usize).ilog2();
+    let part = 1 << (part_terms(graph, x, axes, settings) / others).clamp(1, shape[axis].hint() as usize).ilog2();
     let fill = graph.constant(identity(combine, dtype));
     let parts = in_parts(graph, x, axis, part, Some(fill))?;
     let within: Vec<_> = axes.iter().map(|&own| own + usize::from(own >= axis)).collect();
@@ -118,7 +136,7 @@ fn search(
         let shape = graph.shape(at).clone();
         graph.push_shaped(Op::Gather((0..shape.len()).map(source).collect()), &[x, at], shape)
     };
-    let (shape, part) = (graph.shape(x).clone(), part_terms(graph, x, settings));
+    let (shape, part) = (graph.shape(x).clone(), part_terms(graph, x, &[axis], settings));
     let parts = in_parts(graph, x, axis, part, None)?;
     let within = find(graph, parts, axis + 1)?;
     let winners = pick(graph, parts, axis + 1, within)?;

@@ -1,11 +1,13 @@
 //! Legalization: rewrites a graph so that every node has a kernel on this GPU, and every output a node of its own.
 
 mod attention;
+mod channels_last;
 mod deferred_norm;
 mod group_norm;
 mod growing_concat;
 mod integer;
 mod long_rows;
+mod top_k;
 
 use std::collections::HashSet;
 
@@ -16,6 +18,7 @@ use self::growing_concat::GrowingConcats;
 use crate::codegen::attention::{flash, simt};
 use crate::codegen::gemm::Gemm;
 use crate::emit::identity;
+use crate::index::tables;
 use crate::settings::{Libraries, Settings};
 
 const ABILITIES: Abilities = Abilities { unpacking: UnpackBy::Shifts, moves_zero_points: true };
@@ -65,11 +68,20 @@ fn replacement(r: &mut Rewriter, old: &Graph, value: Value, settings: &Settings)
         }
         Op::Normalize { .. } => group_norm::with_channels_last(r, old, value),
         Op::Reshape => Ok(group_norm::without_round_trip(r, inputs[0], &node.ty.shape)),
+        Op::Gather(_) => with_narrow_tables(r, node, inputs),
+        Op::ArgSort { axis, descending: true } => top_k::among_best_parts(r.graph_mut(), node, inputs[0], axis),
         Op::Reduce(..) | Op::ArgReduce { .. } | Op::Softmax { .. } => {
             long_rows::in_stages(r.graph_mut(), node, inputs[0], settings)
         }
         _ => Ok(None),
     }
+}
+
+fn with_narrow_tables(r: &mut Rewriter, gather: &Node, mut inputs: Vec<Value>) -> Rewritten {
+    for indices in &mut inputs[1..] {
+        *indices = tables::narrowed(r, *indices)?.unwrap_or(*indices);
+    }
+    r.emit(gather.op.clone(), &inputs, gather.ty.clone()).map(Some)
 }
 
 fn is_empty(graph: &Graph, value: Value) -> bool {

@@ -27,7 +27,9 @@ pub struct WeightMatrix {
 pub enum KTileOrder {
     /// A swizzled row for each column, in the order of `shuffled_column`.
     Rows,
-    /// The same, for float32 that is split. Each 16 floats become their 16 high parts, and then their 16 low ones.
+    /// The same with the columns in order, so that each small group of a convolution has whole blocks of accumulators.
+    RowsInOrder,
+    /// As `Rows`, for float32 that is split. Each 16 floats become their 16 high parts, and then their 16 low ones.
     SplitRows,
     /// A row for each K, with the columns in order.
     Bands,
@@ -35,7 +37,7 @@ pub enum KTileOrder {
 
 impl KTileOrder {
     fn column(self, position: usize) -> usize {
-        if self == Self::Bands { position } else { shuffled_column(position) }
+        if matches!(self, Self::Bands | Self::RowsInOrder) { position } else { shuffled_column(position) }
     }
 }
 
@@ -117,7 +119,7 @@ impl WeightMatrix {
                             let band = &mut k_tile[row / BAND * BAND * tile_k + row % BAND..];
                             offsets.iter().for_each(|&(k, offset)| band[k * BAND] = from[offset]);
                         }
-                        KTileOrder::Rows | KTileOrder::SplitRows => {
+                        KTileOrder::Rows | KTileOrder::RowsInOrder | KTileOrder::SplitRows => {
                             let (elements, swizzle) = (&mut k_tile[row * tile_k..], swizzle(row, tile_k));
                             offsets.iter().for_each(|&(k, offset)| elements[k ^ swizzle] = from[offset]);
                         }

@@ -1,5 +1,6 @@
 //! Rearranges and narrows constants into the form that kernels read, a chunk at a time.
 
+mod code_tiles;
 mod k_tiles;
 
 use std::ops::Range;
@@ -32,6 +33,18 @@ pub enum Packing {
         /// Where B lies in the constant.
         matrix: WeightMatrix,
     },
+    /// Bytes of 4-bit codes, from `[K / 2, N]`, as `[band][tile]`.
+    CodeTiles {
+        /// Whether they are in two's complement, and so are to be raised.
+        is_signed: bool,
+    },
+    /// Their scales or zero points, from `[blocks, N]`, as `[band][group of blocks]`.
+    CodeParameters {
+        /// The type of the packed elements.
+        dtype: DType,
+        /// The blocks in a group.
+        blocks: usize,
+    },
     /// Copies of a scalar.
     Repeated {
         /// The scalar's type.
@@ -59,17 +72,33 @@ pub(crate) struct Chunk<'a> {
     ranges: Vec<Range<usize>>,
 }
 
+impl Packing {
+    /// The element type of the packed form.
+    pub fn dtype(&self) -> DType {
+        match *self {
+            Self::Dense { dtype, .. }
+            | Self::KTiles { dtype, .. }
+            | Self::CodeParameters { dtype, .. }
+            | Self::Repeated { dtype, .. } => dtype,
+            Self::CodeTiles { .. } => DType::U8,
+        }
+    }
+}
+
 impl Weights {
     /// The element type of the packed form.
     pub fn dtype(&self) -> DType {
-        let (Packing::Dense { dtype, .. } | Packing::KTiles { dtype, .. } | Packing::Repeated { dtype, .. }) =
-            self.packing;
-        dtype
+        self.packing.dtype()
     }
 
     /// The packed form as a row-major grid of cells that can be packed by themselves, and the elements in each.
     fn grid(&self) -> (Vec<usize>, usize) {
+        let by_bands = |rows: usize| {
+            (vec![self.tensor.shape()[1].div_ceil(BAND), self.tensor.shape()[0].div_ceil(rows)], BAND * rows)
+        };
         match &self.packing {
+            Packing::CodeTiles { .. } => by_bands(code_tiles::TILE_BYTES),
+            Packing::CodeParameters { blocks, .. } => by_bands(*blocks),
             Packing::Dense { inner, .. } => {
                 let shape = self.tensor.shape();
                 (moved_innermost(shape.len(), *inner).into_iter().map(|axis| shape[axis]).collect(), 1)
@@ -112,6 +141,12 @@ impl Chunk<'_> {
                 1 => matrix.pack::<u8>(tensor, dtype, order, &self.ranges),
                 2 => matrix.pack::<u16>(tensor, dtype, order, &self.ranges),
                 _ => matrix.pack::<u32>(tensor, dtype, order, &self.ranges),
+            },
+            Packing::CodeTiles { is_signed } => code_tiles::pack_codes(tensor, *is_signed, &self.ranges),
+            &Packing::CodeParameters { dtype, blocks } => match dtype.bytes() {
+                1 => code_tiles::pack_parameters::<u8>(tensor, dtype, blocks, &self.ranges),
+                2 => code_tiles::pack_parameters::<u16>(tensor, dtype, blocks, &self.ranges),
+                _ => code_tiles::pack_parameters::<u32>(tensor, dtype, blocks, &self.ranges),
             },
             Packing::Repeated { dtype, count } => Tensor::from_bytes(*dtype, &[*count], &tensor.bytes().repeat(*count)),
         }

@@ -56,19 +56,13 @@ fn a_gated_layer_is_one_kernel(device: &Device) {
     let case = gated_layer(1);
     for precision in [Precision::F32, Precision::F16] {
         let plan = lower(&case.graph, &settings(device, precision)).unwrap();
-        assert_eq!(entries(&plan), ["reduce"]);
-        let source = &plan.steps[0].launch().unwrap().kernel.source;
-        assert_eq!(
-            ["Pack<u8, 4>", "floorf(", "(u8)15ull"].map(|text| source.matches(text).count()),
-            [2, 0, 2],
-            "{source}"
-        );
+        assert_eq!(entries(&plan), ["gemv_codes"]);
         case.clone().stored_as(storage(precision)).check(|case| run_plan(device, plan, &case.inputs));
     }
 }
 
 fn a_prompt_leaves_weights_packed(device: &Device) {
-    let case = gated_layer(21);
+    let case = gated_layer(41);
     for precision in [Precision::F32, Precision::F16] {
         let plan = lower(&case.graph, &settings(device, precision)).unwrap();
         assert_eq!(entries(&plan), ["normalize", "gemm_multistage", "gemm_multistage"]);

@@ -202,7 +202,7 @@ fn without_tuning_auto_is_the_same_as_never() {
 fn only_the_winners_weights_stay() {
     let case = layer(RESIDUAL_BLOCK).stored_as(storage(Precision::Bf16));
     let (own, choices) =
-        (alternatives(Libraries::Never, &sim(), &case).plan, alternatives(Libraries::Auto, &sim(), &case));
+        (alternatives(Libraries::Never, &sim(), &case).picked(&[]), alternatives(Libraries::Auto, &sim(), &case));
     assert!(constant_bytes(&choices.plan) > constant_bytes(&own));
     assert_eq!(constant_bytes(&choices.clone().picked(&[])), constant_bytes(&own));
 

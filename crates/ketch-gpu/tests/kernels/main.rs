@@ -14,9 +14,12 @@ macro_rules! on_every_device {
 
 mod accumulators;
 mod amd;
+mod codes;
 mod coverage;
 mod decoding;
 mod float32;
+mod folded_norms;
+mod halos;
 mod hopper;
 mod integers;
 mod large_norms;

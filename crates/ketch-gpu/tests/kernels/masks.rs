@@ -55,7 +55,7 @@ fn check(device: &Device, case: &Case, precision: Precision, kinds: &[&str]) {
     let choices: Choices =
         lower_with_alternatives(&optimized(&case.graph), &settings(device, precision), usize::MAX / 2).unwrap();
     let all = entries(&choices.plan);
-    assert!(all.ends_with(&["attention_summary", "attention_magnitudes", "attention_flash"]), "{all:?}");
+    assert!(all.ends_with(&["attention_prepare", "attention_summary", "attention_flash"]), "{all:?}");
     let (step, mut kinds) = (all.len() - 1, kinds.to_vec());
     for (pick, candidate) in choices.candidates(step).enumerate() {
         let before = kinds.len();

@@ -18,7 +18,7 @@ on_every_device!(
 );
 
 /// An image, its weights if it has any, a node's name and attributes, and its result.
-type Window = (&'static str, &'static str, &'static str, &'static str);
+pub type Window = (&'static str, &'static str, &'static str, &'static str);
 
 const STRIPS: &[Window] = &[
     (
@@ -47,7 +47,7 @@ const STRIPS: &[Window] = &[
 ];
 
 /// The image and the result lie with their channels last, as they would inside a network, and a residual follows.
-fn windowed((image, weights, node, result): Window) -> String {
+pub fn windowed((image, weights, node, result): Window) -> String {
     let (operator, attributes) = node.split_once(' ').unwrap();
     let mut sizes: Vec<_> = image.trim_matches(['[', ']']).split(',').collect();
     let last = sizes.len() - 1;

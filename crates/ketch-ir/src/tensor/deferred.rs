@@ -26,6 +26,11 @@ pub trait Derivation: Any + Send + Sync {
     /// How many primitives each element passes through.
     fn steps(&self) -> usize;
 
+    /// Whether a target reads what it is computed from, which is far smaller. Nothing may then be folded into it.
+    fn is_encoded(&self) -> bool {
+        false
+    }
+
     /// Whether the other does the same to equal tensors.
     fn is_same(&self, other: &dyn Derivation) -> bool;
 }

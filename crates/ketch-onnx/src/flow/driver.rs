@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use ketch_ir::{Sizes, Tensor, byte_count};
 
-use super::formula::integers;
+use super::formula::{Formula, integers};
 use super::held::Held;
 use super::segment::{Found, Given, RANDOM_STATE, Segment, Site, Surroundings};
 use super::{Flow, Item, Items, apply};
@@ -28,6 +28,8 @@ pub trait Machine {
     type Compiled: AsRef<Segment>;
     /// Why it fails.
     type Error;
+    /// Whether it makes up the conditions that it is asked for. A true one might keep it in a loop for ever.
+    const IS_DRY: bool = false;
 
     /// Finds or compiles a segment that serves these surroundings, and gives its symbols' values.
     fn find(
@@ -121,6 +123,10 @@ impl<M: Machine> Activation<'_, M> {
         let outputs = self.machine.run(compiled, sizes, &inputs).map_err(Failure::Caller)?;
         let tensor = |given: &Given| match *given {
             Given::Output(position) => Ok(outputs[position].clone()),
+            Given::Counted(position, ref formula) => {
+                self.count_on_host(formula, sizes, &outputs[position])?;
+                Ok(outputs[position].clone())
+            }
             Given::Trimmed { output, axis, count } => {
                 let count = integers(&self.elements(&outputs[count])?)?.into_iter().sum::<i64>();
                 self.part(&outputs[output], axis, 0..count as usize)
@@ -131,6 +137,15 @@ impl<M: Machine> Activation<'_, M> {
         };
         for (name, given) in &compiled.as_ref().gives {
             self.values.borrow_mut().insert(name.clone(), given.try_map(tensor)?);
+        }
+        Ok(())
+    }
+
+    fn count_on_host(&self, formula: &Formula, sizes: &Sizes, output: &Kept<M>) -> Driven<(), M> {
+        let inputs = formula.inputs().map(|name| Ok(self.required(name)?.tensor()?)).collect::<Driven<Vec<_>, M>>()?;
+        if !M::IS_DRY && !output.is_on_host() && inputs.iter().all(Held::is_on_host) {
+            let inputs = inputs.iter().map(|input| self.elements(input)).collect::<Driven<Vec<_>, M>>()?;
+            output.set_on_host(formula.evaluate(sizes, &inputs)?);
         }
         Ok(())
     }

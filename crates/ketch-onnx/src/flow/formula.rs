@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use ketch_cpu::reference;
-use ketch_ir::{DType, Dim, Graph, Op, Shape, Sizes, Tensor, TensorType, Value};
+use ketch_ir::{DType, Dim, Graph, Node, Op, Shape, Sizes, Tensor, TensorType, Value};
 
 use crate::Result;
 use crate::error::{ensure, invalid};
@@ -65,6 +65,9 @@ impl Formula {
     pub fn evaluate(&self, sizes: &Sizes, inputs: &[Tensor]) -> ketch_ir::Result<Tensor> {
         match inputs {
             [input] if self.0.len() == 1 => Ok(input.clone()),
+            _ if self.0.values().all(|value| is_fixed(&self.0[value])) => {
+                Ok(reference::run(&self.0, inputs)?.swap_remove(0))
+            }
             _ => Ok(reference::run(&self.0.specialized(sizes)?, inputs)?.swap_remove(0)),
         }
     }
@@ -84,6 +87,14 @@ impl Probe {
             }
         })
     }
+}
+
+pub(crate) fn has_fixed_shape(ty: &TensorType) -> bool {
+    ty.shape.iter().all(|dim| dim.as_fixed().is_some())
+}
+
+pub(crate) fn is_fixed(node: &Node) -> bool {
+    has_fixed_shape(&node.ty) && node.op.dims().iter().all(|dim| dim.as_fixed().is_some())
 }
 
 pub(crate) fn run(op: &Op, operands: &[Tensor], ty: &TensorType) -> Result<Tensor> {

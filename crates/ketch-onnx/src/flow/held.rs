@@ -54,6 +54,11 @@ impl<M> Held<M> {
         self.copies.0.get().is_some()
     }
 
+    /// Gives it the host's copy, unless it has one.
+    pub(crate) fn set_on_host(&self, tensor: Tensor) {
+        _ = self.copies.0.set(tensor);
+    }
+
     /// The host's copy, which `download` makes if there is none.
     pub fn on_host<E>(&self, download: impl FnOnce(&M) -> Result<Tensor, E>) -> Result<Tensor, Failure<E>> {
         Ok(copy(&self.copies.0, &self.copies.1, download)?.reshaped(&self.shape)?)

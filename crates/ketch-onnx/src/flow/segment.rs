@@ -54,6 +54,9 @@ pub struct Segment {
 #[derive(Clone, Debug)]
 pub(crate) enum Given {
     Output(usize),
+    /// An output that the host works out too, whenever it has the formula's inputs. So a loop that only counts never waits
+    /// for its condition.
+    Counted(usize, Formula),
     /// Of an output, only as much along an axis as another one says.
     Trimmed {
         output: usize,

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::expansion::check_expansion;
 use super::external::FileFinder;
+use super::invariants::hoisted;
 use super::model::{About, Attribute, Body, Extent, Function, Model, Node, Operator, Opsets, Port};
 use super::order::in_order;
 use super::signature::{self, warn_of_newer_opsets};
@@ -134,7 +135,7 @@ fn nodes(protos: Vec<proto::NodeProto>, files: &FileFinder) -> Result<Vec<Node>>
             outputs: proto.output,
         })
     };
-    protos.into_iter().map(node).collect::<Result<_>>().map(in_order)
+    protos.into_iter().flat_map(hoisted).map(node).collect::<Result<_>>().map(in_order)
 }
 
 fn attributes(protos: Vec<proto::AttributeProto>, files: &FileFinder) -> Result<Vec<(String, Attribute)>> {

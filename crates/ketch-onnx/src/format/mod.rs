@@ -6,6 +6,7 @@ pub(crate) mod decode;
 mod expansion;
 pub(crate) mod external;
 pub(crate) mod file;
+mod invariants;
 pub(crate) mod model;
 mod names;
 pub(crate) mod open;

@@ -37,7 +37,7 @@ impl Section {
         let (_, Item::Tensor(given)) = self.segment.gives.iter().find(|given| given.0 == name)? else { return None };
         let output = |graph: &Graph, position: usize| graph[graph.outputs()[position].1].ty.clone();
         let (ty, trimmed) = match given {
-            Given::Output(position) => (output(&self.graph, *position), None),
+            Given::Output(position) | Given::Counted(position, _) => (output(&self.graph, *position), None),
             Given::Trimmed { output: position, axis, .. } => (output(&self.graph, *position), Some(*axis)),
             Given::Input(position) => (self.segment.inputs[*position].1.clone(), None),
             Given::Constant(tensor) => (tensor.ty(), None),
@@ -211,6 +211,9 @@ impl<'a> Importer<'a> {
             _ if is_whole => Given::Output(output(name, value)),
             &Op::Input(position) => Given::Input(position),
             Op::Constant(tensor) => Given::Constant(tensor.clone()),
+            _ if let Some(formula) = builder.folder().counting_formula(&graph, value)? => {
+                Given::Counted(output(name, value), formula)
+            }
             _ => match builder.folder().formula(&graph, value)? {
                 Some(formula) if graph.scope().symbols().is_empty() => {
                     Given::Constant(formula.evaluate(&Sizes::default(), &[])?)

@@ -3,7 +3,7 @@
 //! This changes rounding, so it is done only after products whose sums have no fixed order anyway, and only where the
 //! result decides nothing. Constants of 16 bits are left alone, since combining them would round them again.
 
-use ketch_ir::{Binary, DType, Graph, Node, Op, Result, Shape, Unary, Value, slices};
+use ketch_ir::{Binary, DType, Derivation, Graph, Node, Op, Result, Shape, Tensor, Unary, Value, slices};
 
 use super::constants::{Known, all_elements};
 use crate::Exactness;
@@ -66,7 +66,8 @@ pub fn scale(r: &mut Rewriter, node: &Node) -> Rewritten {
             r.binary(binary, x, scaled).map(Some)
         }
         _ => {
-            require!(r.as_constant(constant).is_some() && fixed_count(r.shape(constant)) != Some(0));
+            let is_plain = |weights: &Tensor| !weights.derivation().is_some_and(Derivation::is_encoded);
+            require!(r.as_constant(constant).is_some_and(is_plain) && fixed_count(r.shape(constant)) != Some(0));
             r.with_origin(&inner.origin, |r| {
                 let weights = scale_weights(r, &inner.op, constant, r.unbroadcast(s))?;
                 require!(keeps_range(r, constant, weights)?);

@@ -48,5 +48,6 @@ const EXACT: &[Rule] = &[
     products::shared_matrix,
     products::dense_weights,
     products::absorb_padding,
+    products::drop_idle_taps,
     attention::idle_mask,
 ];

@@ -1,8 +1,8 @@
 //! Gives matrix products and convolutions the operands that targets handle best.
 
-use ketch_ir::{Node, Op, PadMode, Pool, Shape};
+use ketch_ir::{Dim, Node, Op, PadMode, Pool, Shape};
 
-use super::constants::Known;
+use super::constants::{Known, all_elements};
 use crate::matching::{Matching, require};
 use crate::rewriter::{Rewriter, Rewritten};
 
@@ -38,4 +38,30 @@ pub fn absorb_padding(r: &mut Rewriter, node: &Node) -> Rewritten {
     window.before.iter_mut().zip(&before[2..]).for_each(|(own, more)| *own = &*own + more);
     inputs[0] = padded[0];
     r.emit(op, &inputs, node.ty.clone()).map(Some)
+}
+
+/// A convolution without the outer taps that only ever meet padding, as a wide dilation's do on a small image.
+pub fn drop_idle_taps(r: &mut Rewriter, node: &Node) -> Rewritten {
+    require!(let (Op::Conv { window, groups }, &[x, weights]) = (&node.op, &node.inputs[..]));
+    let (mut window, mut shape) = (window.clone(), r.shape(weights).clone());
+    let mut starts = vec![Dim::fixed(0); shape.len()];
+    for axis in 0..window.size.len() {
+        let sizes = [&r.shape(x)[axis + 2], &node.ty.shape[axis + 2], &window.before[axis]].map(Dim::as_fixed);
+        let [Some(size), Some(results @ 1..), Some(before @ 0..)] = sizes else { continue };
+        let (stride, dilation) = (window.strides[axis] as i64, window.dilations[axis] as i64);
+        // The last result's taps reach furthest in, and the first one's stay in the longest.
+        let first = ((before - (results - 1) * stride + dilation - 1).div_euclid(dilation)).clamp(0, before / dilation);
+        let last = ((size - 1 + before) / dilation).min(window.size[axis] as i64 - 1);
+        if first <= last {
+            (window.size[axis], window.before[axis]) =
+                ((last - first + 1) as usize, (before - first * dilation).into());
+            (starts[axis + 2], shape[axis + 2]) = (first.into(), window.size[axis].into());
+        }
+    }
+    // An infinite weight would make NaN of the padding.
+    require!(
+        shape != *r.shape(weights) && r.as_constant(weights).is_some() && all_elements(r, weights, f64::is_finite)
+    );
+    let weights = r.slice(weights, starts, vec![1; shape.len()], shape)?;
+    r.emit(Op::Conv { window, groups: *groups }, &[x, weights], node.ty.clone()).map(Some)
 }

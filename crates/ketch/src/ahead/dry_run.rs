@@ -105,6 +105,7 @@ impl Machine for DryRun<'_> {
     type Error = Error;
     type Storage = ();
     type Compiled = Reached;
+    const IS_DRY: bool = true;
 
     fn find(&self, site: &Site, surroundings: &dyn Surroundings<Error>) -> Result<(Reached, Sizes)> {
         let DryRuns { model, options, shelves, imported } = self.all;

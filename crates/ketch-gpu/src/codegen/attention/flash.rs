@@ -2,6 +2,7 @@
 
 use ketch_ir::{DType, Dim, Graph, SoftmaxGuard, Value};
 
+use super::prepare::Preparation;
 use super::summary::{StepsConfig, summarized_shape};
 use super::{AttentionConfig, COORDINATES, MOST_RECOMPUTED, ScoreConfig};
 use crate::codegen::{Codegen, Result, vector_width};
@@ -122,10 +123,10 @@ impl Codegen<'_> {
         let width = vector_width(&sizes.key_size.into(), 8).min(vector_width(&sizes.value_size.into(), 8));
         let operands =
             [0, 1, 2].map(|position| (node.inputs[position], vector_at(graph.shape(node.inputs[position]), width)));
-        let (mut chunks, mut copies) = (Vec::new(), Vec::new());
+        let (mut chunks, mut copies, mut unmade) = (Vec::new(), Vec::new(), Vec::new());
         for (position, (value, at)) in operands.iter().enumerate() {
             if let Some(half) = half {
-                let pieces = self.chunks_of(*value, at, half, &mut copies);
+                let pieces = self.chunks_of(*value, at, half, [&mut copies, &mut unmade]);
                 chunks.push(
                     pieces.ok_or_else(|| self.unsupported(group.root, "its operands are not aligned".to_owned()))?,
                 );
@@ -136,7 +137,9 @@ impl Codegen<'_> {
                 copies.push(self.materialize(*value, self.memory.storage_type(*value), 3));
             }
         }
-        let summary = summarized.map(|shape| self.summarize(group, shape, width, &copies));
+        let preparation = Preparation { copies: &copies, width, unmade: &unmade, bounds: summarized.is_some() };
+        let magnitudes = self.prepare_attention(group, &preparation);
+        let summary = summarized.zip(magnitudes).map(|(shape, magnitudes)| self.summarize(group, shape, magnitudes));
         let operands = |kernel: &mut KernelBuilder<'_, '_>| {
             let [query_chunk, key_chunk, value_chunk] =
                 [0, 1, 2].map(|position| chunks.get(position).map(|pieces| kernel.chunk_address(&COORDINATES, pieces)));
@@ -217,15 +220,22 @@ impl Codegen<'_> {
         Ok(sizes.tiles(&settings, methods).into_iter().take(wanted).map(step).collect())
     }
 
-    /// Where each chunk of an operand lies in 16 bits, once a copy has been made and added to `copies` if need be.
+    /// Where each chunk of an operand lies in 16 bits. If that is in a copy, it is added to `copies`, and to `unmade` if
+    /// no step makes it yet.
     fn chunks_of(
         &mut self,
         value: Value,
         at: &[Index],
         half: DType,
-        copies: &mut Vec<(Value, Place)>,
+        [copies, unmade]: [&mut Vec<(Value, Place)>; 2],
     ) -> Option<Vec<Piece>> {
         self.kernel(&[]).chunks(value, at, &[], half).or_else(|| {
+            // A transposition has a better walk in a step of its own.
+            if self.memory.inner_axis(value) == 3 && !self.copies.contains_key(&(value, half, 3)) {
+                let place = self.memory.scratch(value, half, 3);
+                unmade.push((value, place.clone()));
+                self.copies.insert((value, half, 3), place);
+            }
             let copy = self.materialize(value, half, 3);
             copies.push(copy.clone());
             self.kernel(&[copy]).chunks(value, at, &[], half)

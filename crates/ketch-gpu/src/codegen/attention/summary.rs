@@ -1,19 +1,17 @@
-//! The steps that let flash attention skip masked keys: `attention/summary.cu` and `attention/magnitudes.cu`.
+//! The summary by which flash attention skips masked keys, which runs `attention/summary.cu`.
 
 use ketch_ir::{DType, Dim, Graph, Op, Shape, TensorType, Value};
 
 use super::COORDINATES;
-use crate::codegen::{Codegen, spread, vector_width};
+use crate::codegen::{Codegen, vector_width};
 use crate::emit::{Functor, Geometry, KernelBuilder, Pointer, kernel_config};
 use crate::fuse::Group;
 use crate::index::Index;
-use crate::memory::Place;
 use crate::plan::{BufferKind, Cost, Region, Step};
 
 /// As in `attention/summary_cells.cuh`.
 const CELL_QUERIES: usize = 16;
 const CELL_KEYS: usize = 64;
-const MAGNITUDES: usize = 3 * 64;
 
 const THREADS: usize = 512;
 /// With fewer keys or fewer scores, the further launches cost more than they can save.
@@ -31,20 +29,6 @@ kernel_config! {
         replaces: bool,
         bias: Functor,
         summary: Pointer,
-    }
-}
-
-kernel_config! {
-    /// For `attention/magnitudes.cu`.
-    struct MagnitudesConfig {
-        query_vectors: Dim,
-        key_vectors: Dim,
-        value_vectors: Dim,
-        width: usize,
-        query: Functor,
-        key: Functor,
-        value: Functor,
-        magnitudes: Pointer,
     }
 }
 
@@ -99,24 +83,18 @@ impl StepsConfig {
 }
 
 impl Codegen<'_> {
-    /// Adds the steps that attention needs to skip keys. It reads its operands in vectors of `width`, from any `copies`.
-    pub(super) fn summarize(
-        &mut self,
-        group: &Group,
-        shape: Shape,
-        width: usize,
-        copies: &[(Value, Place)],
-    ) -> Summary {
+    /// Adds the step that summarizes attention's masks, unless an earlier layer has.
+    pub(super) fn summarize(&mut self, group: &Group, shape: Shape, magnitudes: Region) -> Summary {
         let masks = &self.graph[group.root].inputs[3..];
         let cells = match self.summaries.get(masks) {
             Some(&cells) => cells,
             None => self.summary_of_masks(group, &shape),
         };
         self.summaries.insert(masks, cells);
-        Summary { shape, cells, magnitudes: self.magnitudes(group, width, copies) }
+        Summary { shape, cells, magnitudes }
     }
 
-    fn floats(&mut self, name: String, count: Dim) -> Region {
+    pub(super) fn floats(&mut self, name: String, count: Dim) -> Region {
         let place = self.memory.temporary(name, &TensorType::new(DType::F32, Shape(vec![count])), BufferKind::Scratch);
         self.memory.whole(place.buffer)
     }
@@ -143,32 +121,5 @@ impl Codegen<'_> {
         let step = kernel.finish("attention/summary.cu", config, geometry, Cost::default());
         self.push(group, vec![Step { name: format!("summary of a mask {shape}"), ..step }]);
         cells
-    }
-
-    fn magnitudes(&mut self, group: &Group, width: usize, copies: &[(Value, Place)]) -> Region {
-        let (graph, magnitudes) = (self.graph, self.floats(format!("{} magnitudes", group.root), MAGNITUDES.into()));
-        let operands = [0, 1, 2].map(|position| graph[group.root].inputs[position]);
-        let [query_vectors, key_vectors, value_vectors] = operands.map(|x| graph.shape(x).count().floor_div(width));
-        let mut kernel = self.kernel(copies);
-        let [query, key, value] = operands.map(|x| {
-            let (shape, mut at) = (graph.shape(x), vec![Index::from(0); 4]);
-            spread(&Index::vector("vector", &shape.count(), width), &[0, 1, 2, 3], shape, &mut at);
-            kernel.fused(width).into_value(&["vector"], x, &at)
-        });
-        let written = kernel.write(magnitudes, DType::F32);
-        let config = MagnitudesConfig {
-            query_vectors,
-            key_vectors,
-            value_vectors,
-            width,
-            query,
-            key,
-            value,
-            magnitudes: written,
-        };
-        let geometry = Geometry::row(MAGNITUDES.into(), THREADS, THREADS / 32 * size_of::<f32>());
-        let step = kernel.finish("attention/magnitudes.cu", config, geometry, Cost::default());
-        self.push(group, vec![Step { name: format!("magnitudes of attention {}", graph.shape(group.root)), ..step }]);
-        magnitudes
     }
 }

@@ -2,8 +2,12 @@
 
 use ketch_ir::Dim;
 
+use super::codes::CodesConfig;
+use super::halo::HaloConfig;
+use super::row_norm::RowNormConfig;
 use crate::emit::{
-    ChunkAddress, Enumerator, Functor, Include, Nested, Pointer, TensorMap, Type, WgmmaColumns, kernel_config,
+    ChunkAddress, Enumerator, Functor, Include, Nested, Pointer, Predicate, TensorMap, Type, WgmmaColumns,
+    kernel_config,
 };
 
 kernel_config! {
@@ -42,6 +46,7 @@ kernel_config! {
         /// Whether no kernel writes what is copied.
         is_constant: bool,
         weights: Option<Pointer>,
+        codes: Option<Nested<CodesConfig>>,
         map: Option<TensorMap>,
         dies: bool,
         chunk: Option<ChunkAddress>,
@@ -65,6 +70,12 @@ kernel_config! {
         b: Nested<OperandConfig>,
         accumulator: Type,
         gemm: GemmConfig,
+        /// Whether a row of one of the batch has results. Those of a patch may overhang.
+        is_in_result: Predicate,
+        row_norm: RowNormConfig,
+        halo_bytes: usize,
+        shuffles_columns: bool,
+        sharing: Dim,
         k_tiles: Dim,
         padded_n: Dim,
         steps: Dim,
@@ -91,6 +102,9 @@ kernel_config! {
     /// For `multistage.cu`.
     pub struct MultistageConfig {
         main_loop: MainLoopConfig,
+        /// The header that fills the stages.
+        load: Include,
+        halo: Option<Nested<HaloConfig>>,
         /// These two are for `split_k.cuh`.
         workspace: Pointer,
         arrivals: Pointer,

@@ -1,18 +1,24 @@
 //! Sees every kind of matrix product and convolution as a batch of GEMMs.
 
+mod codes;
 mod config;
+mod few_rows;
+mod halo;
 mod phases;
 mod pipelined;
 mod raw;
+mod row_norm;
 mod simt;
 mod supply;
 
 use ketch_ir::{DType, Dim, Graph, Op, Reduce, Shape, Tensor, Value, Window};
 
 use self::config::GemmConfig;
+use self::halo::Halo;
 use self::phases::Phases;
 use self::raw::Raw;
 use super::Codegen;
+use crate::codes::Codes;
 use crate::cost::gemm_tile::Method;
 use crate::emit::{Functor, KernelBuilder, identity};
 use crate::fuse::Group;
@@ -42,6 +48,8 @@ pub struct Gemm<'g> {
     pub taps_innermost: bool,
     /// If the batch is the phases of a transposed convolution.
     phases: Option<Phases<'g>>,
+    /// If it is the patches of a convolution.
+    halo: Option<Halo>,
 }
 
 /// One of a GEMM's operands.
@@ -66,7 +74,7 @@ impl<'g> Gemm<'g> {
             }
         };
         let m = shape.count().floor_div(&batch * &n);
-        Self { graph, value, a, b, batch, m, n, k, taps_innermost: false, phases: None }
+        Self { graph, value, a, b, batch, m, n, k, taps_innermost: false, phases: None, halo: None }
     }
 
     /// With a batch for each phase, if it is a transposed convolution that can have that.
@@ -79,7 +87,11 @@ impl<'g> Gemm<'g> {
 
     /// B, if it is constant, as [`Self::weight_matrix`] reads it.
     pub fn weights(&self) -> Option<&Tensor> {
-        self.phases.as_ref().map_or(self.graph.as_constant(self.b), |phases| phases.weights.as_ref())
+        match (&self.phases, &self.halo) {
+            (Some(phases), _) => phases.weights.as_ref(),
+            (_, Some(halo)) => Some(&halo.weights),
+            _ => self.graph.as_constant(self.b),
+        }
     }
 
     /// The taps along each axis that K runs over.
@@ -102,6 +114,11 @@ impl<'g> Gemm<'g> {
         is_at_most(&self.m, 2) || is_at_most(&self.n, if self.batch == 1 { 2 } else { 4 })
     }
 
+    /// Whether the batch is the groups of a convolution.
+    pub fn is_grouped(&self) -> bool {
+        self.window().is_some() && self.phases.is_none() && self.batch != 1
+    }
+
     fn is_transposed(&self) -> bool {
         matches!(self.graph[self.value].op, Op::ConvTranspose { .. })
     }
@@ -112,7 +129,7 @@ impl<'g> Gemm<'g> {
     }
 
     fn channels(&self) -> Dim {
-        self.k.floor_div(self.taps())
+        self.halo.as_ref().map_or_else(|| self.k.floor_div(self.taps()), |halo| halo.padded_channels().into())
     }
 
     /// How far K runs along one axis of A.
@@ -164,6 +181,9 @@ impl<'g> Gemm<'g> {
     /// The coordinates of a result element.
     pub fn result_at(&self, batch: &Index, row: &Index, column: &Index) -> Vec<Index> {
         let shape = self.graph.shape(self.value);
+        if let Some(halo) = &self.halo {
+            return halo.result_at(batch, row, column).0;
+        }
         if let Some(phases) = &self.phases {
             let at = row.unravel(&[&shape[..1], &phases.sizes].concat());
             return [vec![at[0].clone(), column.clone()], phases.result_position(batch, &at[1..])].concat();
@@ -213,6 +233,7 @@ impl<'g> Gemm<'g> {
     pub fn vector_at(&self, side: Side, width: usize) -> (Vec<Index>, Vec<Within>) {
         let (batch, k) = (Index::coordinate("batch", &self.batch), Index::vector("vector", &self.k, width));
         match side {
+            Side::A if let Some(halo) = &self.halo => halo.vector_at(&batch, width),
             Side::A => self.a_at(&batch, &Index::coordinate("line", &self.m), &k),
             Side::B => (self.b_at(&batch, &Index::coordinate("line", &self.n), &k), Vec::new()),
         }
@@ -250,6 +271,9 @@ impl<'g> Gemm<'g> {
 
     /// How to read a constant B.
     pub fn weight_matrix(&self) -> WeightMatrix {
+        if let Some(halo) = &self.halo {
+            return halo.weight_matrix();
+        }
         let [batch, columns, taps, channels] =
             [&self.batch, &self.n, &self.taps(), &self.channels()].map(|size| size.pin() as usize);
         let (column_stride, channel_stride) = match self.window() {
@@ -290,10 +314,15 @@ fn scattering_position(window: &Window, result: &[Index], taps: &[Index], sizes:
 
 impl Codegen<'_> {
     pub(in crate::codegen) fn gemm(&mut self, group: &Group) -> Vec<Step> {
+        if let Some(steps) = self.few_rows_of_codes(group) {
+            return steps;
+        }
         let gemm = Gemm::new(self.graph, group.root);
         let sums_floats = matches!(self.graph.dtype(group.root), DType::F32 | DType::F16 | DType::Bf16);
         let (elements, methods): (_, &[_]) = match self.memory.fusion.numerics.multiplication(group.root) {
-            _ if gemm.is_thin() => return self.gemv_or_depthwise(group, &gemm),
+            _ if gemm.is_thin() && Codes::of(self.graph, group.root).is_none() => {
+                return self.gemv_or_depthwise(group, &gemm.in_phases());
+            }
             Multiplication::TensorCores(elements) => (elements, &[Method::Direct]),
             Multiplication::SimtOrSplit => ([DType::F32; 2], &[Method::Simt, Method::Split]),
             Multiplication::Simt if sums_floats => ([DType::F32; 2], &[Method::Simt]),

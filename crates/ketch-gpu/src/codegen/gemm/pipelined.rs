@@ -7,8 +7,10 @@ use super::supply::{Supply, chunk_of};
 use super::{Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
 use crate::cost::gemm_tile::{FLUSH_K_TILES, GemmProblem, Instruction, Method, TileConfig};
-use crate::emit::{Geometry, Include, KernelBuilder, Nested, Pointer, Type, WgmmaColumns};
+use crate::cost::halo::HaloSizes;
+use crate::emit::{Geometry, Include, KernelBuilder, Nested, Pointer, Predicate, Type, WgmmaColumns};
 use crate::fuse::Group;
+use crate::index::Index;
 use crate::memory::Place;
 use crate::plan::{Cost, Matrix, Region, Step};
 use crate::weights::{BAND, K_TILE_ROW_BYTES, KTileOrder};
@@ -17,8 +19,22 @@ const SIDES: [Side; 2] = [Side::A, Side::B];
 /// Split float32 is less exact than plain, so it must be this many times as quick.
 const LEAST_GAIN_FROM_SPLIT: f64 = 1.05;
 
-/// How K tiles are multiplied, and how A and B get into them.
-type Way = (Method, [Supply; 2]);
+/// So many of a convolution's halos are kept for tuning.
+const MOST_HALOS: usize = 4;
+
+/// How a node is seen as GEMMs, how their K tiles are multiplied, and how A and B get into those.
+#[derive(Clone)]
+struct Way<'a> {
+    gemm: &'a Gemm<'a>,
+    method: Method,
+    supplies: [Supply; 2],
+}
+
+impl Way<'_> {
+    fn wants_copies(&self) -> [bool; 2] {
+        self.supplies.each_ref().map(|supply| matches!(supply, Supply::Materialized))
+    }
+}
 
 /// A GEMM with all decided but its tile configuration.
 struct Prepared<'a> {
@@ -42,6 +58,7 @@ impl Codegen<'_> {
         methods: &[Method],
     ) -> Vec<Step> {
         let (chunk, settings) = (chunk_of(elements[0]), self.memory.settings);
+        let mut gemms = if methods == [Method::Direct] { gemm.with_halos(elements[0]) } else { Vec::new() };
         // An image cut into patches has too few channels for a vector, but its rows of taps serve.
         gemm.taps_innermost = gemm.window().filter(|_| !gemm.is_transposed()).is_some_and(|window| {
             let widths =
@@ -50,67 +67,76 @@ impl Codegen<'_> {
             let lies_in_rows = self.memory.inner_axis(gemm.a) == window.size.len() + 1;
             width > gemm.k_width(elements[0]) && (width == chunk || lies_in_rows)
         });
-        let (ways, copies) = self.ways(group, &gemm, elements, methods);
-        let ways: Vec<_> = ways.into_iter().map(|way| self.prepared(group, &gemm, elements, way)).collect();
+        gemms.insert(0, gemm);
+        let (ways, copies) = self.ways(group, &gemms, elements, methods);
+        let ways: Vec<_> = ways.into_iter().map(|way| self.prepared(group, elements, way)).collect();
         let mut ranked: Vec<_> = ways.iter().map(|way| (way, way.problem.best_tiles(&settings, self.wanted))).collect();
         let microseconds = |(way, tiles): &(&Prepared<'_>, Vec<(TileConfig, f64)>)| {
             let handicap = if way.problem.method == Method::Split { LEAST_GAIN_FROM_SPLIT } else { 1.0 };
             handicap * quickest(tiles) * tiles.first().map_or(1.0, |(tile, _)| way.problem.factor_beside_computed(tile))
         };
         ranked.sort_by(|a, b| microseconds(a).total_cmp(&microseconds(b)));
+        let mut halos = 0..MOST_HALOS;
+        ranked.retain(|(way, _)| way.gemm.halo.is_none() || halos.next().is_some());
         // The ways take turns, so that tuning tries each however wrong the cost model is.
         let in_turns = (0..self.wanted)
             .flat_map(|rank| ranked.iter().filter_map(move |(way, tiles)| Some((way, tiles.get(rank)?))));
-        let chosen: Vec<_> = in_turns.take(self.wanted).collect();
-        chosen
-            .into_iter()
-            .map(|(way, (tile, microseconds))| way.step(self.kernel(&copies), tile, *microseconds))
-            .collect()
+        let mut chosen: Vec<_> = in_turns.collect();
+        // A norm's readers count on the parts in which the first tile leaves its moments.
+        if self.memory.fusion.folded_norms.measured_in(group).is_some() {
+            let part_columns = chosen.first().map(|(_, (tile, _))| tile.part_columns());
+            chosen.retain(|(_, (tile, _))| Some(tile.part_columns()) == part_columns);
+        }
+        let steps = chosen.into_iter().take(self.wanted);
+        steps.map(|(way, (tile, microseconds))| way.step(self.kernel(&copies), tile, *microseconds)).collect()
     }
 
     /// The ways to choose among, after materializing the operands that the quickest wants copies of.
-    fn ways(
+    fn ways<'a>(
         &mut self,
         group: &Group,
-        gemm: &Gemm<'_>,
+        gemms: &'a [Gemm<'a>],
         elements: [DType; 2],
         methods: &[Method],
-    ) -> (Vec<Way>, Vec<(Value, Place)>) {
-        let [a, b] = [0, 1].map(|side| self.supplies(gemm, SIDES[side], elements[side]));
-        let pairs = a.iter().flat_map(|a| b.iter().map(|b| [a.clone(), b.clone()]));
-        let mut ways: Vec<_> =
-            pairs.flat_map(|pair| methods.iter().map(move |&method| (method, pair.clone()))).collect();
-        // A transform works on the tensor cores' fragments.
-        ways.retain(|(method, pair)| *method != Method::Simt || pair.iter().all(|supply| supply.raw().is_none()));
-        let wants_copies = |way: &Way| way.1.each_ref().map(|supply| matches!(supply, Supply::Materialized));
-        let microseconds = |way: &Way| {
-            let tiles = self.prepared(group, gemm, elements, way.clone()).problem.best_tiles(&self.memory.settings, 1);
-            let sides = (0..2).filter(|&side| wants_copies(way)[side]);
-            quickest(&tiles)
-                + sides.map(|side| self.materializing_microseconds(gemm, SIDES[side], elements[side])).sum::<f64>()
-        };
-        let mut wanted = wants_copies(&ways[0]);
-        if ways.iter().any(|way| wants_copies(way) != wanted) {
-            let timed = ways.iter().map(|way| (microseconds(way), wants_copies(way)));
-            wanted = timed.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(wanted, |best| best.1);
-            ways.retain(|way| wants_copies(way) == wanted);
+    ) -> (Vec<Way<'a>>, Vec<(Value, Place)>) {
+        // A folded norm's rows are multiplied as they were before it.
+        let norm = self.memory.fusion.folded_norms.multiplied_by(group.root);
+        let mut copies =
+            Vec::from_iter(norm.and_then(|norm| Some((norm, self.memory.place(self.graph[norm].inputs[0])?))));
+        let mut ways = Vec::new();
+        for gemm in gemms {
+            let [a, b] = [0, 1].map(|side| self.supplies(gemm, SIDES[side], elements[side], &copies));
+            let pairs = a.iter().flat_map(|a| b.iter().map(|b| [a.clone(), b.clone()]));
+            ways.extend(
+                pairs.flat_map(|pair| methods.iter().map(move |&method| Way { gemm, method, supplies: pair.clone() })),
+            );
         }
-        let mut copies = Vec::new();
-        for side in (0..2).filter(|&side| wanted[side]) {
-            let (supply, copy) = self.materialized(gemm, SIDES[side], elements[side]);
-            ways.iter_mut().for_each(|way| way.1[side] = supply.clone());
-            copies.push(copy);
+        // A transform works on the tensor cores' fragments.
+        ways.retain(|way| way.method != Method::Simt || way.supplies.iter().all(|supply| supply.raw().is_none()));
+        let microseconds = |way: &Way<'_>| {
+            let tiles = self.prepared(group, elements, way.clone()).problem.best_tiles(&self.memory.settings, 1);
+            let sides = (0..2).filter(|&side| way.wants_copies()[side]);
+            quickest(&tiles)
+                + sides.map(|side| self.materializing_microseconds(way.gemm, SIDES[side], elements[side])).sum::<f64>()
+        };
+        let mut wanted = ways[0].wants_copies();
+        if ways.iter().any(|way| way.wants_copies() != wanted) {
+            let timed = ways.iter().map(|way| (microseconds(way), way.wants_copies()));
+            wanted = timed.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(wanted, |best| best.1);
+            ways.retain(|way| way.wants_copies() == wanted);
+        }
+        for (way, side) in
+            (0..ways.len()).flat_map(|way| (0..2).filter(|&side| wanted[side]).map(move |side| (way, side)))
+        {
+            let (supply, copy) = self.materialized(ways[way].gemm, SIDES[side], elements[side]);
+            ways[way].supplies[side] = supply;
+            copies.extend((way == 0).then_some(copy));
         }
         (ways, copies)
     }
 
-    fn prepared<'a>(
-        &self,
-        group: &'a Group,
-        gemm: &'a Gemm<'a>,
-        elements: [DType; 2],
-        (method, supplies): Way,
-    ) -> Prepared<'a> {
+    fn prepared<'a>(&self, group: &'a Group, elements: [DType; 2], way: Way<'a>) -> Prepared<'a> {
+        let Way { gemm, method, supplies } = way;
         // TMA's coordinates have 31 bits.
         let a_for_tma = supplies[0].matrix(gemm).filter(|_| !self.memory.needs_wide_offsets());
         let k_width = gemm.k_width(elements[0]);
@@ -130,10 +156,16 @@ impl Codegen<'_> {
             tiles_vary: [&gemm.batch, &gemm.m, &gemm.n].iter().any(|size| size.as_fixed().is_none()),
             k_varies: gemm.k.as_fixed().is_none(),
             has_weights: matches!(supplies[1], Supply::Packed),
+            has_codes: matches!(supplies[1], Supply::Codes),
             computed_width: supplies.iter().any(is_computed).then_some(k_width),
             transforms: supplies.each_ref().map(|supply| supply.raw().map(|raw| raw.cost)),
             a_suits_tma: a_for_tma.is_some() || copy_suits_tma,
             has_window: gemm.taps() != 1,
+            halo: gemm.halo.as_ref().map(|halo| {
+                let channels = self.graph.shape(gemm.b)[1].hint().min(k_width as i64) as usize;
+                let cost = if is_computed(&supplies[0]) { self.memory.fusion.costs[gemm.a.index()] } else { 0 };
+                HaloSizes { instructions: cost * channels, ..halo.sizes }
+            }),
             epilogue: group.epilogue.iter().map(|&member| epilogue_cost(&self.graph[member].op)).sum(),
         };
         Prepared { gemm, group, elements, supplies, a_for_tma, problem }
@@ -161,7 +193,8 @@ impl Prepared<'_> {
             cluster: tile.cluster(),
             shared_bytes: tile.shared_bytes(),
         };
-        let cost = Cost { operations: gemm.operations(), bytes: 0.0, microseconds };
+        let whole = if gemm.halo.is_some() { &Gemm::new(gemm.graph, gemm.value) } else { *gemm };
+        let cost = Cost { operations: whole.operations(), bytes: 0.0, microseconds };
         let step = if tile.producers > 0 {
             let (producer_registers, consumer_registers) = tile.shifted_registers().unwrap_or_default();
             let config = WarpSpecializedConfig {
@@ -187,7 +220,10 @@ impl Prepared<'_> {
                 pointers = Some((kernel.workspace(accumulator, sums), kernel.counters(tiles.hint() as usize)));
             }
             let (workspace, arrivals) = pointers.unwrap_or((Pointer::null(accumulator), Pointer::null(DType::U32)));
-            kernel.finish("gemm/multistage.cu", MultistageConfig { main_loop, workspace, arrivals }, geometry, cost)
+            let load = Include(if gemm.halo.is_some() { "gemm/load_halo.cuh" } else { "gemm/load_k_tiles.cuh" });
+            let halo = gemm.halo.as_ref().map(|halo| Nested(halo.config()));
+            let config = MultistageConfig { main_loop, load, halo, workspace, arrivals };
+            kernel.finish("gemm/multistage.cu", config, geometry, cost)
         };
         let split = if problem.method == Method::Split { ", split float32" } else { "" };
         let transformed = match problem.transforms.map(|transform| transform.is_some()) {
@@ -196,7 +232,8 @@ impl Prepared<'_> {
             [false, true] => ", B transformed",
             [true, true] => ", both transformed",
         };
-        Step { name: format!("{} ({tile}{split}{transformed})", gemm.name()), ..step }
+        let halo = gemm.halo.as_ref().map_or(String::new(), |halo| format!(", halo of {}", halo.sizes.positions));
+        Step { name: format!("{} ({tile}{split}{transformed}{halo})", whole.name()), ..step }
     }
 
     fn main_loop(&self, kernel: &mut KernelBuilder<'_, '_>, tile: &TileConfig) -> MainLoopConfig {
@@ -209,13 +246,20 @@ impl Prepared<'_> {
             kernel.memory.fusion.dies_in(graph, fetched, group)
         };
         let (tile_k, step_k_tiles) = (K_TILE_ROW_BYTES / elements[0].bytes(), tile.split_k * tile.stage_k_tiles);
+        let shares_bands = problem.halo.is_some_and(|halo| halo.groups() > 1);
         let (multiply, order) = match (problem.method, tile.instruction) {
+            _ if shares_bands => ("gemm/multiply_halo_mma.cuh", KTileOrder::RowsInOrder),
+            (_, Instruction::Mma) if problem.halo.is_some() => ("gemm/multiply_halo_mma.cuh", KTileOrder::Rows),
+            _ if problem.halo.is_some() => ("gemm/multiply_halo_wgmma.cuh", KTileOrder::Rows),
             (Method::Simt, _) => ("gemm/multiply_simt.cuh", KTileOrder::Bands),
             (Method::Split, Instruction::Wgmma) => ("gemm/multiply_split_wgmma.cuh", KTileOrder::SplitRows),
             (Method::Split, _) => ("gemm/multiply_split_mma.cuh", KTileOrder::SplitRows),
             (Method::Direct, Instruction::Wgmma) => ("gemm/multiply_wgmma.cuh", KTileOrder::Rows),
             (Method::Direct, _) => ("gemm/multiply_mma.cuh", KTileOrder::Rows),
         };
+        let (batch, line) = (Index::coordinate("batch", &gemm.batch), Index::coordinate("line", &gemm.m));
+        let is_in_result = gemm.halo.as_ref().map_or(Vec::new(), |halo| halo.result_at(&batch, &line, &0.into()).1);
+        let width = vector_width(&gemm.n, if shares_bands { 2 } else { tile.widest_result() });
         MainLoopConfig {
             multiply: Include(multiply),
             wgmma_columns: WgmmaColumns(Vec::from_iter(
@@ -226,7 +270,12 @@ impl Prepared<'_> {
             a: Nested(OperandConfig { dies, ..supplies[0].config(kernel, (gemm, Side::A, elements[0]), order, tma) }),
             b: Nested(supplies[1].config(kernel, (gemm, Side::B, elements[1]), order, None)),
             accumulator: Type::Computed(graph.dtype(group.root)),
-            gemm: gemm.config(kernel, group, vector_width(&gemm.n, tile.widest_result()), gemm.k_width(elements[0])),
+            gemm: gemm.config(kernel, group, width, gemm.k_width(elements[0])),
+            is_in_result: Predicate(&["batch", "line"], is_in_result),
+            row_norm: gemm.row_norm(kernel, group, tile.part_columns()),
+            halo_bytes: tile.halo_bytes,
+            shuffles_columns: !shares_bands,
+            sharing: gemm.halo.as_ref().map_or(1.into(), |halo| halo.patches()),
             k_tiles: gemm.k.ceil_div(tile_k),
             padded_n: gemm.n.ceil_div(BAND) * BAND,
             steps: gemm.k.ceil_div(tile_k * step_k_tiles),

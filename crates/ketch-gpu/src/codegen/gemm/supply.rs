@@ -2,11 +2,13 @@
 
 use ketch_ir::{DType, Value};
 
+use super::codes::CodesConfig;
 use super::config::OperandConfig;
 use super::raw::Raw;
 use super::{COORDINATES, Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
-use crate::emit::{CHUNK_BYTES, Enumerator, KernelBuilder, Piece, Type};
+use crate::codes::Codes;
+use crate::emit::{CHUNK_BYTES, Enumerator, KernelBuilder, Nested, Piece, Type};
 use crate::index::Index;
 use crate::memory::Place;
 use crate::plan::{Matrix, Region};
@@ -20,6 +22,8 @@ const KERNEL_WORTH_OF_WORK: f64 = 3e6;
 pub enum Supply {
     /// From weights that are laid out as K tiles already.
     Packed,
+    /// From 4-bit codes, which the producers unpack.
+    Codes,
     /// By asynchronous copies from these places.
     Copied(Vec<Piece>),
     /// By asynchronous copies of what it is computed from. The arithmetic follows, on the fragments.
@@ -34,6 +38,7 @@ pub enum Supply {
 #[derive(Debug)]
 enum Mover {
     Packed,
+    Codes,
     Tma,
     Copied,
     Computed,
@@ -53,12 +58,23 @@ impl Gemm<'_> {
 
 impl Codegen<'_> {
     /// The supplies that are worth timing. There is one that needs no transform, and it is the first.
-    pub(super) fn supplies(&mut self, gemm: &Gemm<'_>, side: Side, element: DType) -> Vec<Supply> {
+    pub(super) fn supplies(
+        &mut self,
+        gemm: &Gemm<'_>,
+        side: Side,
+        element: DType,
+        copies: &[(Value, Place)],
+    ) -> Vec<Supply> {
         if side == Side::B && self.graph.as_constant(gemm.b).is_some() {
-            return vec![Supply::Packed];
+            return vec![if Codes::of(self.graph, gemm.value).is_some() { Supply::Codes } else { Supply::Packed }];
         }
-        if let Some(copied) = self.copied(gemm, side, element, &[]) {
+        if let Some(copied) = self.copied(gemm, side, element, copies) {
             return vec![copied];
+        }
+        match &gemm.halo {
+            Some(halo) if halo.has_whole_chunks() => return vec![Supply::Computed, Supply::Materialized],
+            None if copies.is_empty() => {}
+            _ => return vec![Supply::Computed],
         }
         let plain =
             if self.is_worth_materializing(gemm, side, element) { Supply::Materialized } else { Supply::Computed };
@@ -117,6 +133,7 @@ impl Supply {
     /// A as TMA could fetch it: copied from one place, with K contiguous and its rows evenly spaced.
     pub fn matrix(&self, gemm: &Gemm<'_>) -> Option<(Region, Matrix)> {
         let fills_boxes = self.raw().is_none_or(|raw| raw.repeats == 1 && raw.cost.row_bytes >= 128);
+        let fills_boxes = fills_boxes && gemm.halo.is_none();
         let [Piece { conditions, location }] = self.pieces().filter(|_| fills_boxes)? else { return None };
         let (chunk, k) = (chunk_of(location.dtype), gemm.k.as_fixed()?);
         let row_start = location.offset.clone() - Index::coordinate("vector", &gemm.k.floor_div(chunk)) * chunk;
@@ -145,7 +162,9 @@ impl Supply {
         });
         let map = tma.map(|(region, matrix, box_rows)| kernel.read_by_tma(region, matrix, box_rows));
         let chunk = self.pieces().filter(|_| map.is_none()).map(|pieces| kernel.chunk_address(&COORDINATES, pieces));
+        let codes = matches!(self, Self::Codes).then(|| CodesConfig::of(kernel, &[gemm.value])).flatten().map(Nested);
         let mover = match (&weights, &map, &chunk) {
+            _ if codes.is_some() => Mover::Codes,
             (Some(_), ..) => Mover::Packed,
             (_, Some(_), _) => Mover::Tma,
             (.., Some(_)) => Mover::Copied,
@@ -159,8 +178,10 @@ impl Supply {
             repeats: self.raw().map_or(1, |raw| raw.repeats),
             supply: Enumerator::of("Supply", mover),
             is_constant: weights.is_some()
+                || codes.is_some()
                 || self.raw().is_some_and(|raw| raw.pieces.iter().all(|piece| piece.location.constant)),
             weights,
+            codes,
             map,
             dies: false,
             chunk,

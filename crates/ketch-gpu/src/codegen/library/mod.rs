@@ -9,6 +9,7 @@ use ketch_ir::{DType, Graph, Op, Pool, Tensor, Value, Window};
 use operand::{Form, Operand};
 
 use super::Codegen;
+use crate::codes::Codes;
 use crate::fuse::Group;
 use crate::fuse::precision::Multiplication;
 use crate::index::Index;
@@ -145,6 +146,8 @@ impl Codegen<'_> {
     pub(super) fn library_alternatives(&mut self, group: &Group) -> Vec<Step> {
         let is_fixed = || self.graph.scope().symbols().is_empty();
         let wanted = self.memory.settings.libraries == Libraries::Auto && self.wanted > 1 && is_fixed();
+        let wanted =
+            wanted && !self.memory.fusion.folded_norms.involve(group) && Codes::of(self.graph, group.root).is_none();
         let task = wanted.then(|| Task::of(self.graph, group.root)).flatten();
         task.and_then(|task| self.fused_calls(group, &task, false)).unwrap_or_default()
     }

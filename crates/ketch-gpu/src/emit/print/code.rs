@@ -45,12 +45,12 @@ impl Printer<'_> {
         self.argument(slot)
     }
 
-    fn index(&mut self, index: &Index) -> String {
+    pub fn index(&mut self, index: &Index) -> String {
         index.text(&mut |size| self.size(size))
     }
 
     /// Their conjunction, with no branch.
-    fn conditions(&mut self, conditions: &[Within]) -> String {
+    pub fn conditions(&mut self, conditions: &[Within]) -> String {
         let parts: Vec<_> =
             conditions.iter().map(|within| format!("({} < {})", self.index(&within.0), self.size(&within.1))).collect();
         if parts.is_empty() { "true".to_owned() } else { parts.join(" & ") }
@@ -116,6 +116,7 @@ impl Printer<'_> {
                 let [status, number] = [fault.status, fault.number].map(|slot| self.argument(slot));
                 format!("checked_index({index}, {size}, {used}, {status}, {number})")
             }
+            ComputedIndex::Known(index) => self.expr(index),
             ComputedIndex::Folded { mode, at, size } => {
                 let function = match mode {
                     PadMode::Reflect => "reflected",
@@ -165,6 +166,7 @@ impl Printer<'_> {
                     range.start, range.end
                 )
             }
+            Statement::Measure(vector) => format!("peaks.measure({})", vector.name()),
         }
     }
 

@@ -6,7 +6,7 @@ use super::code::Printer;
 use crate::emit::arguments::{Arguments, Pointer};
 use crate::emit::config::{Enumerator, Field, Type};
 use crate::emit::scalar::{apply_binary, computed_type, literal, stored_type};
-use crate::emit::tree::{Aliased, Combiner, Span, Spans};
+use crate::emit::tree::{Aliased, Combiner, Mapping, Pointers, Predicate, Span, Spans};
 use crate::memory::Offsets;
 
 /// The text that a kernel includes as `"config"`: `Arguments`, and then all else that the configuration holds.
@@ -51,6 +51,10 @@ impl Printer<'_> {
             format!("static DEVICE {ty} {name}({parameters}) {{ return {value}; }}\n")
         };
         let of_args = |ty: &str, value: String| function(ty, "const Arguments& args", value);
+        let of_coordinates = |ty: &str, names: &[&str], value: String| {
+            let coordinates: String = names.iter().map(|name| format!(", Offset {name}")).collect();
+            function(ty, &format!("const Arguments& args{coordinates}"), value)
+        };
         match field {
             Field::Count(count) => constant("u32", count.to_string()),
             Field::Flag(flag) => constant("bool", flag.to_string()),
@@ -64,6 +68,20 @@ impl Printer<'_> {
             Field::AbsentFunctor => format!("typedef Absent {};\n", type_name(name)),
             Field::Number(tensor) => function(computed_type(tensor.dtype()), "", literal(tensor)),
             Field::ChunkAddress(address) => self.chunk_address(name, address),
+            Field::Mapping(Mapping(names, index)) => of_coordinates("Offset", names, self.index(index)),
+            Field::Predicate(Predicate(names, all)) => of_coordinates("bool", names, self.conditions(all)),
+            Field::Pointers(Pointers(all)) => {
+                let choices = all
+                    .iter()
+                    .enumerate()
+                    .skip(1)
+                    .map(|(number, &each)| format!("number == {number} ? {} : ", self.pointer(each)));
+                of_coordinates(
+                    &format!("{}*", stored_type(all[0].dtype)),
+                    &["number"],
+                    choices.collect::<String>() + &self.pointer(all[0]),
+                )
+            }
             Field::Combiner(Combiner(binary, dtype)) => {
                 let ty = computed_type(*dtype);
                 function(ty, &format!("{ty} a, {ty} b"), apply_binary(*binary, *dtype, "a", "b"))

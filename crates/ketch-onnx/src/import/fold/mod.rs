@@ -13,7 +13,7 @@ use ketch_ir::{Binary, DType, Dim, Graph, Node, Op, Tensor, TensorType, Value};
 
 use super::stop::{Result, cut};
 use super::symbols::{Part, Symbols};
-use crate::flow::formula::{Expected, Formula, Probe, ancestors, cast, integers, run};
+use crate::flow::formula::{Expected, Formula, Probe, ancestors, cast, has_fixed_shape, integers, is_fixed, run};
 use crate::flow::segment::RANDOM_STATE;
 use crate::limits::Limit;
 
@@ -112,6 +112,23 @@ impl Folder {
         Ok(is_small.then(|| Formula::of(graph, value, |_| None)).transpose()?)
     }
 
+    /// How the host can compute integers or booleans from others that a run has, with the same bits as any target.
+    pub(crate) fn counting_formula(&mut self, graph: &Graph, value: Value) -> Result<Option<Formula>> {
+        let is_exact = |node: &Node| match node.op {
+            Op::Input(position) => !node.ty.dtype.is_float() && graph.inputs()[position].0 != RANDOM_STATE,
+            Op::Unary(_) | Op::Binary(Binary::Pow) | Op::Reduce(..) | Op::Scan(..) => !node.ty.dtype.is_float(),
+            Op::Gather(_) | Op::Scatter(..) => false,
+            _ => !node.ty.dtype.is_float() || node.ty.dtype.bytes() >= 4,
+        };
+        let suits = |value: Value| is_little_work(&graph[value]) && is_exact(&graph[value]);
+        if self.dependence(graph, value) != Dependence::Data || graph.dtype(value).is_float() {
+            return Ok(None);
+        }
+        let needed = ancestors(graph, value, |value| !suits(value));
+        let is_small = needed.len() <= SMALL && needed.iter().copied().all(suits);
+        Ok(is_small.then(|| Formula::of(graph, value, |_| None)).transpose()?)
+    }
+
     /// Computes a value's elements, which [`Self::dims`], [`Self::peek`] and [`Self::tensor`] then give.
     pub(crate) fn fold(&mut self, graph: &Graph, value: Value, read: Read<'_>) -> Result<()> {
         self.dependence(graph, value);
@@ -199,14 +216,6 @@ impl Folder {
         }
         Ok(&self.known[&value])
     }
-}
-
-fn has_fixed_shape(ty: &TensorType) -> bool {
-    ty.shape.iter().all(|dim| dim.as_fixed().is_some())
-}
-
-fn is_fixed(node: &Node) -> bool {
-    has_fixed_shape(&node.ty) && node.op.dims().iter().all(|dim| dim.as_fixed().is_some())
 }
 
 /// Whether a node is the sort of thing that shapes are made with, not the model's real work.
