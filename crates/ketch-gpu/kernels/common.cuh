@@ -71,12 +71,19 @@ template <class T, int COUNT> struct Pack {
 template <class T> DEVICE T load_if(const T* from, bool wanted) { return wanted ? *from : T{}; }
 
 template <int ALIGNMENT, class T, class Wide, int COUNT> DEVICE void store_pack(T* to, const Wide (&values)[COUNT]) {
-    Pack<T, COUNT> pack;
-    if constexpr (IS_HALF<T>) { EACH(COUNT / 2) pack.words[e] = narrow_pair(T{}, values[2 * e], values[2 * e + 1]); }
-    else { EACH(COUNT) pack.words[e] = values[e]; }
-    pack.template store<ALIGNMENT>(to);
+    if constexpr (sizeof(T) == 1 && ALIGNMENT >= 4) {
+        Pack<u32, COUNT / 4> words;
+        EACH(COUNT / 4) words.words[e] = join_bytes((u8)values[4 * e], (u8)values[4 * e + 1], (u8)values[4 * e + 2], (u8)values[4 * e + 3]);
+        words.template store<ALIGNMENT / 4>((u32*)to);
+    } else {
+        Pack<T, COUNT> pack;
+        if constexpr (IS_HALF<T>) { EACH(COUNT / 2) pack.words[e] = narrow_pair(T{}, values[2 * e], values[2 * e + 1]); }
+        else { EACH(COUNT) pack.words[e] = values[e]; }
+        pack.template store<ALIGNMENT>(to);
+    }
 }
 
+#include "quantize.cuh"
 #include "range.cuh"
 
 // Stands for fused code that a configuration lacks, so that a kernel can name that where it has seen that it IS_PRESENT.

@@ -1,10 +1,14 @@
 //! Spells out the primitives that a target has no kernel for, once no pass needs their meaning any more.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
-use ketch_ir::{AttentionOperands, Blocks, DType, Graph, KeyMask, Node, Op, Result, SoftmaxGuard, UnpackBy, Value};
+use ketch_ir::{
+    AttentionOperands, Binary, Blocks, DType, Graph, KeyMask, Node, Op, Result, SoftmaxGuard, UnpackBy, Value,
+};
 
-use crate::matching::{Matching, require};
+use crate::Exactness;
+use crate::matching::{Matching, all, require};
 use crate::rewriter::{Rewriter, Rewritten};
 use crate::rules::masks::drawn;
 
@@ -18,11 +22,13 @@ pub struct Abilities {
     pub unpacking: UnpackBy,
     /// Whether it takes a `Dequantize` that has no scale, to move its zero point into an integer product's sums.
     pub moves_zero_points: bool,
+    /// Whether it takes activations from float32 to integer bytes with no scale, and back with one.
+    pub quantizes_bytes: bool,
 }
 
 impl Abilities {
     /// Those of the target `cpu`, which fuses only arithmetic on floats.
-    pub const CPU: Self = Self { unpacking: UnpackBy::Floors, moves_zero_points: false };
+    pub const CPU: Self = Self { unpacking: UnpackBy::Floors, moves_zero_points: false, quantizes_bytes: false };
 
     pub(crate) fn lacks(self, node: &Node) -> bool {
         match node.op {
@@ -36,13 +42,14 @@ impl Abilities {
 struct Expansion<'a> {
     old: &'a Graph,
     abilities: Abilities,
+    exactness: OnceCell<Exactness>,
     /// For the old values that are unpacked codes or views of them, the same numbers in float32.
     floats: HashMap<Value, Value>,
 }
 
 /// What it adds has yet to be simplified.
 pub(crate) fn spell_out(old: &Graph, abilities: Abilities) -> Result<Graph> {
-    let mut expansion = Expansion { old, abilities, floats: HashMap::new() };
+    let mut expansion = Expansion { old, abilities, exactness: OnceCell::new(), floats: HashMap::new() };
     Rewriter::new(old).copy_with(|r, value| expansion.replace(r, value))
 }
 
@@ -57,6 +64,14 @@ impl Expansion<'_> {
         match node.op {
             Op::Cast if node.ty.dtype == DType::F32 => Ok(floats),
             _ if !self.abilities.lacks(node) => Ok(None),
+            Op::Quantize { blocks: None, .. } if self.takes_bytes(value, node.inputs[0], node.inputs[1]) => {
+                self.without_scale(r, node)
+            }
+            Op::Dequantize { blocks: None }
+                if floats.is_none() && self.takes_bytes(node.inputs[0], value, node.inputs[1]) =>
+            {
+                Ok(None)
+            }
             Op::Quantize { blocks, saturates } => {
                 r.graph_mut().spell_quantize(inputs[0], &inputs[1..], blocks, saturates).map(Some)
             }
@@ -90,6 +105,33 @@ impl Expansion<'_> {
             }
             _ => Ok(None),
         }
+    }
+
+    /// Whether the target has the node that goes between these, with this zero point. Weights are folded instead.
+    fn takes_bytes(&self, codes: Value, numbers: Value, zero: Value) -> bool {
+        let (old, is_byte) = (self.old, |value| matches!(self.old.dtype(value), DType::I8 | DType::U8));
+        let is_whole = is_byte(zero) || old.scalar(zero) == Some(0.0);
+        self.abilities.quantizes_bytes
+            && is_byte(codes)
+            && is_whole
+            && old.dtype(numbers) == DType::F32
+            && old.as_constant(codes).is_none()
+    }
+
+    /// Requantising may multiply by the scale's reciprocal.
+    fn without_scale(&self, r: &mut Rewriter, node: &Node) -> Rewritten {
+        require!(let &[x, zero, scale] = &r.copies_of(&node.inputs)[..]);
+        let decides = self.exactness.get_or_init(|| Exactness::of(self.old)).decides(node.inputs[0]);
+        let has_reciprocal =
+            self.old.stored(node.inputs[2]).is_some_and(|scales| all(scales, |scale| (1.0 / scale as f32).is_normal()));
+        let graph = r.graph_mut();
+        let scaled = if decides || !has_reciprocal {
+            graph.binary(Binary::Div, x, scale)?
+        } else {
+            let one = graph.scalar_like(x, 1.0);
+            graph.binary(Binary::Div, one, scale).and_then(|reciprocal| graph.binary(Binary::Mul, x, reciprocal))?
+        };
+        r.emit(node.op.clone(), &[scaled, zero], node.ty.clone()).map(Some)
     }
 
     /// Blocks of whole bytes are unpacked and dequantised in one shape, `[blocks, bytes, codes]` on their axis. With no

@@ -100,7 +100,7 @@ fn describe(graph: &Graph, users: &[Vec<Value>], product: Value) -> Option<(Like
         Some(constant)
     });
     let mut sibling = Sibling { product, affine, constants: Vec::new(), computed: vec![biased] };
-    let mut steps = Vec::new();
+    let mut steps: Vec<(Op, Vec<Operand>, DType)> = Vec::new();
     let mut waiting: BTreeSet<Value> = users[biased.index()].iter().copied().collect();
     while let Some(user) = waiting.pop_first() {
         let op = &graph[user].op;
@@ -122,6 +122,12 @@ fn describe(graph: &Graph, users: &[Vec<Value>], product: Value) -> Option<(Like
         waiting.extend(&users[user.index()]);
     }
 
+    // Their readers take the codes, each slice of which then has one zero point.
+    while let Some((_, operands, _)) = steps.pop_if(|step| matches!(step.0, Op::Dequantize { .. })) {
+        let constants = operands.iter().filter(|&&operand| operand == Operand::Constant).count();
+        sibling.constants.truncate(sibling.constants.len() - constants);
+        sibling.computed.pop();
+    }
     let (result, inner) = sibling.computed.split_last()?;
     let is_inner = |value: &Value| users[value.index()].iter().all(|u| u != value && sibling.computed.contains(u));
     // A product of its own writes straight into its part of a concatenation.

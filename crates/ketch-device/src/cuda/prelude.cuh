@@ -165,6 +165,8 @@ DEVICE u32 multiply_add_pairs(bf16, u32 a, u32 b, u32 c) {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 }
+// The low bytes of four words, with the first's lowest.
+DEVICE u32 join_bytes(u32 a, u32 b, u32 c, u32 d) { return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410); }
 // bits & mask | set, in one instruction even where the last two are constants.
 DEVICE u32 masked_or(u32 bits, u32 mask, u32 set) {
     asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));

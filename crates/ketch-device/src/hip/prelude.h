@@ -87,6 +87,7 @@ DEVICE u32 multiply_add_pairs(bf16, u32 a, u32 b, u32 c) {
     const auto of_half = [=](u32 shift) { return widen(bf16{(u16)(a >> shift)}) * widen(bf16{(u16)(b >> shift)}) + widen(bf16{(u16)(c >> shift)}); };
     return narrow_pair_bf16(of_half(0), of_half(16));
 }
+DEVICE u32 join_bytes(u32 a, u32 b, u32 c, u32 d) { return (a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24; }
 DEVICE u32 masked_or(u32 bits, u32 mask, u32 set) { return (bits & mask) | set; }
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }

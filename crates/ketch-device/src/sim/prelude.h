@@ -201,6 +201,7 @@ template <class Half> DEVICE u32 multiply_add_pairs(Half, u32 a, u32 b, u32 c) {
     const auto of_half = [=](u32 shift) { return widen(Half{(u16)(a >> shift)}) * widen(Half{(u16)(b >> shift)}) + widen(Half{(u16)(c >> shift)}); };
     return sim_narrow_pair(Half{}, of_half(0), of_half(16));
 }
+DEVICE u32 join_bytes(u32 a, u32 b, u32 c, u32 d) { return (a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24; }
 DEVICE u32 masked_or(u32 bits, u32 mask, u32 set) { return (bits & mask) | set; }
 
 DEVICE float sim_flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }

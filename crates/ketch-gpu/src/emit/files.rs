@@ -20,6 +20,7 @@ const FILES: &[(&str, &str)] = kernel_files!(
     "kv_append.cu"
     "nms.cu"
     "normalize.cu"
+    "quantize.cuh"
     "range.cuh"
     "range_check.cu"
     "reduce.cu"

@@ -186,12 +186,19 @@ impl<'g> Fused<'_, '_, 'g> {
     /// An elementwise node on these operands.
     fn apply_node(&mut self, value: Value, operands: Vec<Expr>) -> Expr {
         let MemoryMap { graph, fusion, .. } = *self.kernel.memory;
-        self.apply(graph[value].op.clone(), operands, graph.dtype(value), fusion.numerics.arithmetic(value))
+        match (&graph[value].op, &operands[..]) {
+            (Op::Quantize { .. }, [x, zero]) => self.quantize(value, x.clone(), zero.clone()),
+            (Op::Dequantize { .. }, [code, zero, scale]) => {
+                self.dequantize(value, code.clone(), zero.clone(), scale.clone())
+            }
+            (op, _) => self.apply(op.clone(), operands, graph.dtype(value), fusion.numerics.arithmetic(value)),
+        }
     }
 
     /// An elementwise primitive that gives `dtype`.
     pub fn apply(&mut self, op: Op, operands: Vec<Expr>, dtype: DType, arithmetic: Arithmetic) -> Expr {
-        let is_narrow = op == Op::Cast && matches!(operands[0].dtype, DType::Bool | DType::I8 | DType::U8 | DType::F16);
+        let is_narrow = op == Op::Cast
+            && matches!(operands[0].dtype, DType::Bool | DType::I8 | DType::U8 | DType::I16 | DType::F16);
         Expr { is_narrow, ..self.named(Expr::new(ExprKind::Apply(op, operands, arithmetic), dtype)) }
     }
 
@@ -257,7 +264,7 @@ impl<'g> Fused<'_, '_, 'g> {
     }
 
     /// Computes an expression once, however many use it.
-    fn named(&mut self, expr: Expr) -> Expr {
+    pub(super) fn named(&mut self, expr: Expr) -> Expr {
         let (local, dtype) = (self.local(if expr.varies() { Holding::Each } else { Holding::Uniform }), expr.dtype);
         self.phases.finish.push(Statement::Let(local, expr));
         Expr::new(ExprKind::Local(local), dtype)

@@ -10,6 +10,7 @@ mod config;
 mod files;
 mod fused;
 mod print;
+mod quantize;
 mod scalar;
 mod tree;
 

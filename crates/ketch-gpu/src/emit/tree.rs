@@ -19,6 +19,8 @@ pub struct Expr {
     pub(super) is_zero_outside: bool,
     /// Whether it is known to be a number that 16 bits have held, so that narrowing it needs no watch.
     pub(super) is_narrow: bool,
+    /// If it has just been quantised, its raised difference from its zero point, and that. `quantize.cuh` has the terms.
+    pub(super) raised: Option<Box<[Self; 2]>>,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +41,8 @@ pub enum ExprKind {
     Raw { repeats: usize },
     /// An elementwise primitive.
     Apply(Op, Vec<Expr>, Arithmetic),
+    /// One of the kernels' functions.
+    Call(String, Vec<Expr>),
     /// A float32 rounded to a 16-bit type.
     Rounded(Box<Expr>, DType),
     /// The first where all the conditions hold, and the second elsewhere.
@@ -78,7 +82,7 @@ impl Local {
 
 impl Expr {
     pub(super) fn new(kind: ExprKind, dtype: DType) -> Self {
-        Self { kind, dtype, is_zero_outside: false, is_narrow: false }
+        Self { kind, dtype, is_zero_outside: false, is_narrow: false, raised: None }
     }
 
     /// A tensor's one element, for the whole vector.
@@ -94,7 +98,7 @@ impl Expr {
             ExprKind::Table(..) | ExprKind::Given(_) | ExprKind::Raw { .. } => true,
             ExprKind::Position(index) => index.varies(),
             ExprKind::Local(local) => !matches!(local.holding, Holding::Uniform | Holding::LoadedUniform),
-            ExprKind::Apply(_, operands, _) => operands.iter().any(Self::varies),
+            ExprKind::Apply(_, operands, _) | ExprKind::Call(_, operands) => operands.iter().any(Self::varies),
             ExprKind::Rounded(operand, _) => operand.varies(),
             ExprKind::Choose(conditions, choices) => any_varies(conditions) || choices.iter().any(Self::varies),
         }

@@ -6,7 +6,7 @@ use ketch_ir::{Binary, DType, Graph, Op, Value};
 
 use super::horizontal::{MOST_SIBLINGS, appended_axis, are_alike, is_gemv, suit_one_kernel};
 use super::refusal::{Attempt, Refusals};
-use super::{Group, Uses, is_anchor, is_rearrangement};
+use super::{Group, Uses, is_anchor, is_elementwise, is_rearrangement};
 
 /// Keeps a kernel's arguments and registers in bounds.
 const MOST_NODES: usize = 64;
@@ -108,7 +108,7 @@ impl Growth<'_> {
             Err(format!("that has {MOST_NODES} nodes already"))
         } else if let Some(other) = fed.find(|input| self.frames.get(input) != Some(&frame)) {
             Err(format!("its operand {other} needs elements of {anchor} that other threads hold"))
-        } else if node.op.is_elementwise() {
+        } else if is_elementwise(&node.op) {
             Ok(frame)
         } else if !is_rearrangement(&node.op) {
             Err("it is not elementwise, a reshape or a transpose".to_owned())
@@ -128,6 +128,7 @@ fn leave_bytes_narrow(graph: &Graph, uses: &Uses, group: &mut Group, refusals: &
     for &member in &group.epilogue {
         let node = &graph[member];
         let is_cheap = match (&node.op, &node.inputs[..]) {
+            (Op::Dequantize { .. }, _) => true,
             (Op::Cast, &[x]) => matches!(graph.dtype(x), DType::I8 | DType::U8) && node.ty.dtype.bytes() > 1,
             (Op::Binary(Binary::Sub | Binary::Mul), &[x, y]) => widened.contains(&x) && graph[y].op == Op::Broadcast,
             _ => false,

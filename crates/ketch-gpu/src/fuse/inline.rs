@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use ketch_ir::{Graph, Op, Value};
 
 use super::refusal::{Attempt, Refusals};
-use super::{Uses, enlarges, sampling};
+use super::{Uses, enlarges, is_elementwise, sampling};
 
 /// Bounds a kernel's text and its arguments.
 const MOST_TERMS: usize = 128;
@@ -53,7 +53,7 @@ impl Tree {
         for (position, operand) in node.inputs.iter().map(|input| &trees[input.index()]).enumerate() {
             // A term is done again wherever it is wanted at other coordinates.
             let coordinates = match &node.op {
-                op if op.is_elementwise() => None,
+                op if is_elementwise(op) => None,
                 Op::Gather(_) if position > 0 => Some(digest((Op::Broadcast, &node.ty.shape))),
                 op if op.is_view() => Some(digest((op, &node.ty.shape))),
                 _ => Some(digest((value, position))),
@@ -65,7 +65,8 @@ impl Tree {
         tree.terms.sort_unstable();
         tree.terms.dedup();
         Self {
-            cost: (tree.cost + usize::from(!is_free)).min(MOST_TERMS),
+            cost: (tree.cost + if node.op.is_unblocked_quantization() { 2 } else { usize::from(!is_free) })
+                .min(MOST_TERMS),
             depth: tree.depth + 1,
             reshapes: tree.reshapes + usize::from(node.op == Op::Reshape),
             ..tree

@@ -4,6 +4,7 @@
 //! nodes that follow one are its *epilogue*, applied before anything is stored. Every other node is *inlined*:
 //! each kernel that needs one of its elements computes it on the spot, unless that would cost too much.
 
+mod bounds;
 mod concat;
 mod epilogue;
 pub mod folded_norms;
@@ -87,10 +88,15 @@ impl Uses {
     }
 }
 
+/// Whether each result depends only on the operands at its position. Legalization gives quantisation that form.
+pub fn is_elementwise(op: &Op) -> bool {
+    op.is_elementwise() || op.is_unblocked_quantization()
+}
+
 /// Whether the node needs a kernel of its own kind.
 pub fn is_anchor(op: &Op) -> bool {
     let is_leaf = matches!(op, Op::Input(_) | Op::Constant(_) | Op::Iota | Op::Size(_));
-    !(is_leaf || op.is_elementwise() || op.is_view() || matches!(op, Op::Pad { .. } | Op::Concat(_) | Op::Gather(_)))
+    !(is_leaf || is_elementwise(op) || op.is_view() || matches!(op, Op::Pad { .. } | Op::Concat(_) | Op::Gather(_)))
 }
 
 /// Whether the node is made of GEMMs, which tensor cores can do.

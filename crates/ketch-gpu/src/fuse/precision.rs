@@ -9,6 +9,7 @@
 use ketch_ir::{Binary, DType, Graph, Op, Pool, Reduce, Value};
 use ketch_opt::Exactness;
 
+use super::bounds::are_finite;
 use super::horizontal::{is_gemv, is_weights};
 use super::{is_anchor, is_gemm};
 use crate::settings::Settings;
@@ -58,6 +59,7 @@ pub struct Numerics {
     storage: Vec<DType>,
     arithmetic: Vec<Arithmetic>,
     searched: Vec<bool>,
+    finite: Vec<bool>,
     multiplications: Vec<Multiplication>,
     weight_types: Vec<Option<DType>>,
 }
@@ -70,7 +72,11 @@ impl Numerics {
         let arithmetic = |value: Value| match () {
             () if exactness.decides(value) => Arithmetic::Exact,
             // Of several readers, one that fused it would see other bits than the rest.
-            () if graph[value].op == Op::Binary(Binary::Mul) && users[value.index()].len() > 1 => Arithmetic::Exact,
+            () if matches!(graph[value].op, Op::Binary(Binary::Mul) | Op::Dequantize { .. })
+                && users[value.index()].len() > 1 =>
+            {
+                Arithmetic::Exact
+            }
             () if narrow.is_some() && exactness.may_approximate(value) => Arithmetic::Approximate,
             () => Arithmetic::Fused,
         };
@@ -93,6 +99,7 @@ impl Numerics {
         Self {
             arithmetic: graph.values().map(arithmetic).collect(),
             searched: searched(graph, users, &storage),
+            finite: are_finite(graph),
             multiplications: graph.values().map(|value| multiplication(graph, value, &exactness, settings)).collect(),
             weight_types: graph.values().map(weight_type).collect(),
             exactness,
@@ -118,6 +125,11 @@ impl Numerics {
     /// How the node's arithmetic may round.
     pub fn arithmetic(&self, value: Value) -> Arithmetic {
         self.arithmetic[value.index()]
+    }
+
+    /// Whether the value is sure to be finite. Only what is quantised is asked about.
+    pub fn is_finite(&self, value: Value) -> bool {
+        self.finite[value.index()]
     }
 
     /// Whether the value has several readers, of which one keeps its extreme in 16 bits. That extreme is then one of

@@ -2,6 +2,8 @@
 
 use ketch_ir::{Graph, Op, Value};
 
+use crate::fuse::is_elementwise;
+
 /// How far back it looks.
 const MOST_NODES: usize = 32;
 
@@ -16,7 +18,7 @@ pub fn has_channels_last(graph: &Graph, value: Value) -> bool {
             Op::Reshape if node.ty.shape.len() > 2 && graph.shape(node.inputs[0]).starts_with(&node.ty.shape[..2]) => {
                 found.extend(&node.inputs)
             }
-            op if op.is_elementwise() || matches!(op, Op::Concat(_)) => found.extend(&node.inputs),
+            op if is_elementwise(op) || matches!(op, Op::Concat(_)) => found.extend(&node.inputs),
             _ => {}
         }
         false

@@ -7,6 +7,7 @@ use ketch_ir::{
 };
 use ketch_opt::{Rewriter, Rewritten};
 
+use crate::fuse::horizontal::is_weights;
 use crate::fuse::precision::is_byte;
 
 /// The weights that are looked at together.
@@ -46,9 +47,13 @@ pub fn with_byte_operands(r: &mut Rewriter, old: &Graph, gemm: Value, only_signe
         _ => (node.op.clone(), a.bytes),
     };
     // A convolution's weights have the result's channels first.
-    let for_columns = |graph: &mut Graph, x: Value| match node.op {
-        Op::MatMul => Ok(x),
-        _ => graph.reshape(x, Shape::default().with_rank(rank).with(1, graph.shape(x).count())),
+    let for_columns = |graph: &mut Graph, x: Value| {
+        let shape = Shape::default().with_rank(rank).with(1, graph.shape(x).count());
+        match graph.as_constant(x) {
+            _ if node.op == Op::MatMul => Ok(x),
+            Some(constant) => constant.reshaped(&shape.hints()).map(|constant| graph.constant(constant)),
+            None => graph.reshape(x, shape),
+        }
     };
     // The GEMM comes last, so that the corrections are its epilogue.
     let mut corrections = Vec::new();
@@ -61,11 +66,43 @@ pub fn with_byte_operands(r: &mut Rewriter, old: &Graph, gemm: Value, only_signe
     }
     let mut sums = graph.push(op, &[bytes, b.bytes], node.ty.clone())?;
     for (zero, totals) in corrections {
-        let zero = graph.cast(zero, DType::I32)?;
-        let correction = graph.binary(Binary::Mul, zero, totals)?;
+        let correction = product(graph, zero, totals)?;
         sums = graph.binary(Binary::Sub, sums, correction)?;
     }
     Ok(Some(sums))
+}
+
+/// In int32, and folded if both are constant.
+fn product(graph: &mut Graph, zero: Value, totals: Value) -> Result<Value> {
+    match (graph.as_constant(zero).filter(|zero| zero.len() == 1), graph.as_constant(totals)) {
+        (Some(zero), Some(totals)) => {
+            let zero = zero.to_f64()?[0] as i32;
+            let products: Vec<_> = totals.elements::<i32>()?.iter().map(|total| total.wrapping_mul(zero)).collect();
+            Ok(graph.constant(Tensor::new(totals.shape(), &products)?))
+        }
+        _ => graph.cast(zero, DType::I32).and_then(|zero| graph.binary(Binary::Mul, zero, totals)),
+    }
+}
+
+/// A product of two activations with zero points, whose sums become floats, as a product of floats. Every type of float holds
+/// the differences exactly, and the sums of both operands would each take a kernel.
+pub fn of_activations_as_floats(r: &mut Rewriter, old: &Graph, cast: Value) -> Rewritten {
+    let Node { op: Op::MatMul, inputs, ty, origin } = &old[old[cast].inputs[0]] else { return Ok(None) };
+    let is_difference = |&operand: &Value| {
+        let views =
+            std::iter::successors(Some(operand), |&value| old[value].op.is_view().then(|| old[value].inputs[0]));
+        views.last().is_some_and(|source| matches!(old[source].op, Op::Dequantize { .. }))
+    };
+    let is_small = |operand: &Value| is_difference(operand) || is_byte(old.dtype(*operand));
+    let is_cast_byte = |&operand: &Value| old[operand].op == Op::Cast && is_byte(old.dtype(old[operand].inputs[0]));
+    let suits =
+        inputs.iter().any(is_difference) && inputs.iter().all(|operand| is_small(operand) || is_cast_byte(operand));
+    if !suits || ty.dtype != DType::I32 || is_weights(old, inputs[1]) || origin.keeps_fp32 {
+        return Ok(None);
+    }
+    let ([a, b], graph) = ([0, 1].map(|side| r.copy_of(inputs[side])), r.graph_mut());
+    let operands = [graph.cast(a, DType::F32)?, graph.cast(b, DType::F32)?];
+    graph.push(Op::MatMul, &operands, old[cast].ty.clone()).map(Some)
 }
 
 /// The bytes and the zero point behind an old value, if that does not vary along `k_axes`.

@@ -21,7 +21,7 @@ use crate::emit::identity;
 use crate::index::tables;
 use crate::settings::{Libraries, Settings};
 
-const ABILITIES: Abilities = Abilities { unpacking: UnpackBy::Shifts, moves_zero_points: true };
+const ABILITIES: Abilities = Abilities { unpacking: UnpackBy::Shifts, moves_zero_points: true, quantizes_bytes: true };
 
 /// The result has no dead nodes, and only a constant is empty, and only a user's operator reads an empty value.
 pub fn legalize(graph: &Graph, settings: &Settings) -> Result<Graph> {
@@ -56,6 +56,10 @@ fn replacement(r: &mut Rewriter, old: &Graph, value: Value, settings: &Settings)
         {
             attention::as_gemms(r.graph_mut(), &inputs, scale, guard).map(Some)
         }
+        Op::Quantize { .. } | Op::Dequantize { .. } if node.ty.dtype != DType::I16 => {
+            with_whole_parameters(r, node, &inputs)
+        }
+        Op::Cast if node.ty.dtype == DType::F32 && !takes_libraries => integer::of_activations_as_floats(r, old, value),
         // This is left unused where each GEMM that reads it takes its bytes.
         Op::Dequantize { blocks } => r.graph_mut().spell_dequantize(inputs[0], &inputs[1..], blocks).map(Some),
         Op::MatMul | Op::Conv { .. }
@@ -75,6 +79,13 @@ fn replacement(r: &mut Rewriter, old: &Graph, value: Value, settings: &Settings)
         }
         _ => Ok(None),
     }
+}
+
+/// Each operand gets the result's shape, so that the node is [elementwise](crate::fuse::is_elementwise) as any other is.
+fn with_whole_parameters(r: &mut Rewriter, node: &Node, inputs: &[Value]) -> Rewritten {
+    let inputs =
+        inputs.iter().map(|&input| r.graph_mut().broadcast(input, &node.ty.shape)).collect::<Result<Vec<_>>>()?;
+    r.emit(node.op.clone(), &inputs, node.ty.clone()).map(Some)
 }
 
 fn with_narrow_tables(r: &mut Rewriter, gather: &Node, mut inputs: Vec<Value>) -> Rewritten {

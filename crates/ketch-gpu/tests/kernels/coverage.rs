@@ -9,8 +9,11 @@ use ketch_gpu::{Precision, lower_with_alternatives};
 use ketch_ir::{DType, Tensor};
 use ketch_testing::{Case, recurrent_layers};
 
+use crate::codes::packed_product;
 use crate::decoding::{caches, plain_attentions};
 use crate::float32::{ATTENTION, DOUBLES, PRODUCT, SPLIT_TOLERANCE};
+use crate::folded_norms::post_norm_block;
+use crate::halos::halo_layers;
 use crate::hopper::many_tiles;
 use crate::large_norms::LONG_ROWS;
 use crate::layers::{LAYERS, layer};
@@ -47,7 +50,7 @@ fn cases() -> impl Iterator<Item = Case> {
     let layers = [1, 5, 7, 8, 9, 12]
         .into_iter()
         .map(|index| layer(LAYERS[index]))
-        .chain([many_tiles()])
+        .chain([many_tiles(), packed_product(1)])
         .chain([PRODUCT, ATTENTION, LONG_ROWS, DOUBLES].map(layer));
     layers
         .chain(graphs.map(Case::from_graph))
@@ -70,7 +73,9 @@ fn every_kernel_file_is_run_and_gives_right_results() {
     let device = Device::sim(Simulation::default());
     let mut unused = kernel_files();
     assert!(unused.len() > 20);
-    let narrowed = [layer(LAYERS[1]).stored_as(DType::F16), windowed_attention()].map(|case| (case, Precision::F16));
+    let narrowed = [layer(LAYERS[1]), packed_product(1), packed_product(70)].map(|case| case.stored_as(DType::F16));
+    let narrowed = narrowed.into_iter().chain([windowed_attention(), post_norm_block()]).chain(halo_layers().take(1));
+    let narrowed = narrowed.map(|case| (case, Precision::F16));
     for (case, precision) in cases().map(in_its_precision).chain(narrowed) {
         let choices =
             lower_with_alternatives(&optimized(&case.graph), &settings(&device, precision), usize::MAX / 2).unwrap();

@@ -10,8 +10,11 @@ use ketch_gpu::{Precision, Settings, lower_with_alternatives};
 use ketch_ir::{DType, Graph};
 use ketch_testing::{Case, Recipe, recurrent_layers};
 
+use crate::codes::packed_product;
 use crate::decoding::{caches, gated_layer, plain_attentions};
 use crate::float32::{ATTENTION, DOUBLES, PRODUCT};
+use crate::folded_norms::post_norm_block;
+use crate::halos::halo_layers;
 use crate::integers::{integer_layers, quantized_network};
 use crate::large_norms::LONG_ROWS;
 use crate::layers::{LAYERS, layer};
@@ -33,7 +36,9 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
         .chain(varying_layers())
         .chain(recurrent_layers())
         .chain([large_depthwise()])
-        .chain([windowed_attention()]);
+        .chain([windowed_attention(), post_norm_block()])
+        .chain(halo_layers().step_by(5))
+        .chain([1, 8, 200].map(packed_product));
     let cases = LAYERS
         .iter()
         .chain(TRANSFORMED_A)

@@ -136,7 +136,8 @@ impl<M: Machine> Activation<'_, M> {
             Given::Computed(ref formula) => Ok(formula.evaluate(sizes, &[])?.into()),
         };
         for (name, given) in &compiled.as_ref().gives {
-            self.values.borrow_mut().insert(name.clone(), given.try_map(tensor)?);
+            let item = given.try_map(tensor)?;
+            self.values.borrow_mut().insert(name.clone(), item);
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ mod gather;
 pub mod masks;
 pub mod norms;
 mod products;
+mod requantize;
 mod views;
 
 use ketch_ir::Graph;
@@ -40,6 +41,8 @@ const EXACT: &[Rule] = &[
     codes::unbroadcast_parameters,
     codes::without_zero_point,
     codes::pack_weights,
+    requantize::round_trip,
+    requantize::before_moves,
     concat::drop_empty,
     concat::join_slices,
     concat::slice_of_part,

@@ -3,6 +3,7 @@
 use ketch_ir::{DType, Op, Unary, Value};
 
 use super::config::{MainLoopConfig, MultistageConfig, OperandConfig, WarpSpecializedConfig};
+use super::halo::Halo;
 use super::supply::{Supply, chunk_of};
 use super::{Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
@@ -141,7 +142,7 @@ impl Codegen<'_> {
         let a_for_tma = supplies[0].matrix(gemm).filter(|_| !self.memory.needs_wide_offsets());
         let k_width = gemm.k_width(elements[0]);
         // A copy that is yet to be made will be dense.
-        let copy_fits_chunks = k_width == chunk_of(elements[0]);
+        let copy_fits_chunks = gemm.halo.as_ref().map_or(k_width == chunk_of(elements[0]), Halo::has_whole_chunks);
         let is_computed = |supply: &Supply| {
             matches!((supply, copy_fits_chunks), (Supply::Computed, _) | (Supply::Materialized, false))
         };
@@ -163,7 +164,9 @@ impl Codegen<'_> {
             has_window: gemm.taps() != 1,
             halo: gemm.halo.as_ref().map(|halo| {
                 let channels = self.graph.shape(gemm.b)[1].hint().min(k_width as i64) as usize;
-                let cost = if is_computed(&supplies[0]) { self.memory.fusion.costs[gemm.a.index()] } else { 0 };
+                let is_copy =
+                    self.copies.contains_key(&(gemm.a, elements[0], 1)) || matches!(supplies[0], Supply::Materialized);
+                let cost = if is_copy { 1 } else { self.memory.fusion.costs[gemm.a.index()] };
                 HaloSizes { instructions: cost * channels, ..halo.sizes }
             }),
             epilogue: group.epilogue.iter().map(|&member| epilogue_cost(&self.graph[member].op)).sum(),
@@ -302,6 +305,8 @@ fn epilogue_cost(op: &Op) -> usize {
         Op::Unary(Unary::Neg | Unary::Abs) => 1,
         Op::Unary(Unary::Erf) => 10,
         Op::Unary(_) => 8,
+        Op::Quantize { .. } => 3,
+        Op::Dequantize { .. } => 2,
         _ => usize::from(!op.is_view()),
     }
 }

@@ -8,6 +8,7 @@ use super::{Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
 use crate::cost::gemm_tile::Transform;
 use crate::emit::{CHUNK_BYTES, Piece};
+use crate::fuse::is_elementwise;
 use crate::index::Index;
 use crate::index::views::operand_coordinates;
 
@@ -115,7 +116,7 @@ impl Codegen<'_> {
                 ref op if op.is_view() => {
                     pending.push(Leaf { value: node.inputs[0], views: [views, vec![value]].concat() })
                 }
-                ref op if op.is_elementwise() => {
+                ref op if is_elementwise(op) => {
                     pending.extend(node.inputs.iter().map(|&value| Leaf { value, views: views.clone() }));
                 }
                 _ => return None,

@@ -71,10 +71,10 @@ impl Codegen<'_> {
         if let Some(copied) = self.copied(gemm, side, element, copies) {
             return vec![copied];
         }
-        match &gemm.halo {
-            Some(halo) if halo.has_whole_chunks() => return vec![Supply::Computed, Supply::Materialized],
-            None if copies.is_empty() => {}
-            _ => return vec![Supply::Computed],
+        if gemm.halo.is_some() {
+            return vec![Supply::Computed, Supply::Materialized];
+        } else if !copies.is_empty() {
+            return vec![Supply::Computed];
         }
         let plain =
             if self.is_worth_materializing(gemm, side, element) { Supply::Materialized } else { Supply::Computed };

@@ -89,6 +89,12 @@ impl Printer<'_> {
                 let texts: Vec<_> = operands.iter().map(|operand| self.operand(operand)).collect();
                 scalar::elementwise(op, operands[0].dtype, expr.dtype, &texts, *arithmetic)
             }
+            ExprKind::Call(function, operands) => {
+                format!(
+                    "{function}({})",
+                    operands.iter().map(|operand| self.expr(operand)).collect::<Vec<_>>().join(", ")
+                )
+            }
             ExprKind::Rounded(operand, to) => scalar::cast(DType::F32, *to, &self.operand(operand)),
             ExprKind::Choose(conditions, choices) => {
                 let [inside, outside] = choices.each_ref().map(|choice| self.operand(choice));
