@@ -41,6 +41,8 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+pub use cost::gemm_costs::GemmCosts;
+pub use cost::measurement::{Measurement, Tiling};
 pub use error::{Error, LowerError, OutOfRange, Result};
 pub use pipeline::{fusion_text, legalized, lower, lower_with_alternatives, merge};
 pub use settings::{Libraries, Precision, Settings};

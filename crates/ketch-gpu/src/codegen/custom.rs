@@ -147,7 +147,7 @@ impl Codegen<'_> {
     fn plain_step(&self, name: String, work: Work, reads: Vec<Region>, writes: Vec<Region>) -> Step {
         let bytes = reads.iter().chain(&writes).map(|region| region.run_bytes as f64).sum();
         let cost = Cost { operations: 0.0, bytes, microseconds: self.memory.settings.streaming_microseconds(bytes) };
-        Step { name, origins: Vec::new(), work, reads, writes, cost }
+        Step { name, origins: Vec::new(), work, reads, writes, cost, tiling: None }
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::halo::HaloSizes;
 use crate::settings::Settings;
 use crate::weights::K_TILE_ROW_BYTES;
 
 /// What the choice of a tile depends on.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GemmProblem {
     pub method: Method,
     pub batch: usize,
@@ -40,7 +42,7 @@ pub struct GemmProblem {
 }
 
 /// How the operands in shared memory are multiplied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Method {
     /// Tensor cores take their 16-bit floats or bytes as they are.
     Direct,
@@ -51,7 +53,7 @@ pub enum Method {
 }
 
 /// What it takes to turn an operand's raw bytes into fragments.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Transform {
     /// The raw bytes of one line in a K tile.
     pub row_bytes: usize,
@@ -73,7 +75,7 @@ impl GemmProblem {
 }
 
 /// The instruction that multiplies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Instruction {
     /// One thread's multiply-add.
     Fma,
@@ -84,7 +86,7 @@ pub enum Instruction {
 }
 
 /// One block's share of a GEMM, and how it works through it. `gemm/k_tiles.cuh` and `gemm/operands.cuh` explain the terms.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TileConfig {
     pub instruction: Instruction,
     /// The threads of a warp.

@@ -1,9 +1,8 @@
 //! Predicts a GEMM kernel's time.
-//!
-//! `KETCH_LOG=ketch_gpu=trace ketch bench --tune` prints each problem, and each alternative's predicted and measured time.
 
 use std::collections::HashMap;
 
+use super::gemm_costs::GemmCosts;
 use super::gemm_tile::{GemmProblem, Instruction, Method, TileConfig, Transform};
 use crate::settings::Settings;
 use crate::weights::K_TILE_ROW_BYTES;
@@ -11,101 +10,16 @@ use crate::weights::K_TILE_ROW_BYTES;
 /// Each tile that is already chosen makes the next of its shape look this much slower, so that alternatives are varied.
 const SAMENESS: f64 = 0.15;
 const FLOATS_IN_K_TILE: usize = K_TILE_ROW_BYTES / 4;
+/// The bytes of a column of 4-bit codes, beside those that it becomes.
+const CODE_WIDTH: f64 = 9.0 / 32.0;
+/// The instructions that split one float.
+const SPLITTING: usize = 4;
 
-// Fitted by least squares to times that `--tune` logged on an H100, alone and inside plans, with most weight on the
-// differences among a step's quickest alternatives. They are in cycles unless their names say otherwise. Other GPUs share
-// them, with the rates and sizes of their own `GpuSpec`.
-const LAUNCH_MICROSECONDS: f64 = 0.937;
-const START: f64 = 183.0;
-const PIPELINE_START: f64 = 166.0;
-const MULTICAST_START: f64 = 107.0;
-/// Leaving no room for the next kernel to start early.
-const CROWDING: f64 = 121.0;
-
-// For each of a K tile's rows and columns.
-const COPIED_ROW: f64 = 1.08;
-const COPIED_ROW_WINDOW: f64 = 0.742;
-const TMA_ROW: f64 = 0.223;
-const COMPUTED_ROW: f64 = 2.57;
-const COMPUTED_ROW_ADDRESSES: f64 = 25.6;
-const COPIED_COLUMN: f64 = 2.2;
-const BULK_COLUMN: f64 = 0.385;
-const SHARED_ROW: f64 = 1.12;
-// The same, for a multiprocessor's share of all that L2 supplies.
-const CACHE_ROW: f64 = 1.99;
-const CACHE_COLUMN: f64 = 2.02;
-/// Weights that a block with no early start asks for ahead of its first rows.
-const QUEUED_COLUMN: f64 = 0.674;
-/// On top of that, divided among the blocks that want the same weights.
-const QUEUED_OWN_COLUMN: f64 = 2.94;
-
-/// The time of `wgmma`, as a multiple of that at its peak rate and the sustained clock.
-const WGMMA_TIME: f64 = 0.934;
-
-// For each copy that a thread issues, and each stage that it waits for.
-const COPY: f64 = 5.8;
-const COPY_WINDOW: f64 = 0.791;
-const BARRIER: f64 = 47.4;
-const RING_BARRIER: f64 = 165.0;
-const LATENCY: f64 = 1070.0;
-/// For each of a thread's accumulators in each K tile, when its own warp issues the instructions.
-const MMA_STEP: f64 = 4.53;
-
-// For each instruction of a transform: one warp's share of its multiprocessor, and the wait in one thread.
-const TRANSFORM: f64 = 0.3;
-const THREAD_TRANSFORM: f64 = 2.0;
 // The model leaves out a computed operand's arithmetic, so it misjudges a transform beside one. Over 111 layers, the
 // transform took this share of what the model expects: with `mma` where no two warps transform the same element, and
 // with `wgmma` where the model expected it to win.
 const MMA_TRANSFORM_BESIDE_COMPUTED: f64 = 0.6;
 const WGMMA_TRANSFORM_BESIDE_COMPUTED: f64 = 1.18;
-
-/// For each column of 4-bit codes in a K tile: a multiprocessor's share of unpacking it, and the wait in one of 128 threads.
-const CODE_COLUMN: f64 = 1.3;
-const THREAD_CODE_COLUMN: f64 = 2.6;
-/// The bytes of such a column, beside those that it becomes.
-const CODE_WIDTH: f64 = 9.0 / 32.0;
-
-// A halo's.
-/// For each instruction that computes a chunk of it, and for the chunk's addresses, in a multiprocessor's share.
-const HALO_INSTRUCTION: f64 = 0.02;
-const HALO_ADDRESSES: f64 = 0.5;
-/// How much longer fragments take to read if each has a bank conflict.
-const HALO_CONFLICT: f64 = 0.8;
-/// A warp's wait for each fragment that it reads for `wgmma`.
-const HALO_FRAGMENT: f64 = 24.0;
-
-// Float32's are counted from its kernels' instructions, but for the first two, which are measured.
-/// How much longer multiply-adds take in a lane that has over 64 results, and so few registers to load ahead into.
-const CRAMPED_FMA_TIME: f64 = 1.2;
-/// The same, in a block with no other on its multiprocessor to work while it meets at barriers.
-const LONE_FMA_TIME: f64 = 1.04;
-/// For each 16-byte load of a warp from shared memory, which takes from two to four.
-const SHARED_LOAD: f64 = 3.0;
-/// The instructions that split one float.
-const SPLITTING: usize = 4;
-/// Three trips to L2 for blocks that meet in memory, and then each of their sums.
-const MEMORY_EXCHANGE: f64 = 1800.0;
-const MEMORY_EXCHANGE_SUM: f64 = 0.125;
-
-// For each exchange, each sum in it, and each block of its cluster.
-const BLOCK_EXCHANGE: f64 = 21.4;
-const BLOCK_EXCHANGE_SUM: f64 = 0.0824;
-const CLUSTER_EXCHANGE: f64 = 134.0;
-const CLUSTER_EXCHANGE_SUM: f64 = 0.435;
-const CLUSTER_BLOCK: f64 = 117.0;
-
-// For each result, and each instruction of its epilogue.
-const STORE: f64 = 0.116;
-const EPILOGUE: f64 = 0.00416;
-const THREAD_STORE: f64 = 2.0;
-const THREAD_EPILOGUE: f64 = 0.5;
-/// For each result, on top of that, once there are enough to fill L2.
-const FAR_STORE: f64 = 0.199;
-/// Of an epilogue, how much other blocks on its multiprocessor can hide.
-const OVERLAP_SHARE: f64 = 0.254;
-/// Of its deferred part, how much the next tile's multiplying hides.
-const DEFERRED_SHARE: f64 = 0.685;
 
 /// The work of the busiest multiprocessor.
 struct Load {
@@ -117,8 +31,11 @@ struct Load {
 impl GemmProblem {
     /// The tile expected to be quickest, then promising ones of other kinds, each with its microseconds.
     pub fn best_tiles(&self, settings: &Settings, count: usize) -> Vec<(TileConfig, f64)> {
-        let mut tiles: Vec<_> =
-            self.tiles(settings).into_iter().map(|tile| (tile, self.microseconds(&tile, settings))).collect();
+        let mut tiles: Vec<_> = self
+            .tiles(settings)
+            .into_iter()
+            .map(|tile| (tile, self.microseconds(&tile, settings, &GemmCosts::FITTED)))
+            .collect();
         tiles.sort_by(|a, b| a.1.total_cmp(&b.1));
         let mut seen = HashMap::new();
         let appeal = |(tile, microseconds): (TileConfig, f64)| {
@@ -130,7 +47,6 @@ impl GemmProblem {
         };
         let mut ranked: Vec<_> = tiles.into_iter().map(appeal).collect();
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-        tracing::trace!("{self:?}");
         ranked.into_iter().take(count).map(|(_, tile, microseconds)| (tile, microseconds)).collect()
     }
 
@@ -145,26 +61,30 @@ impl GemmProblem {
         }
     }
 
-    fn microseconds(&self, tile: &TileConfig, settings: &Settings) -> f64 {
+    pub(super) fn microseconds(&self, tile: &TileConfig, settings: &Settings, costs: &GemmCosts) -> f64 {
         let idle = if tile.cluster_k() > 2 { settings.gpu.size.idle_under_clusters } else { 0.0 };
         let places = settings.multiprocessors() - (idle * settings.multiprocessors() as f64) as usize;
         let blocks = tile.blocks(self).div_ceil(places) as f64;
         let room = tile.blocks_per_multiprocessor(self, settings) as f64;
         let load = Load { blocks, at_once: blocks.min(room), waves: (blocks / room).ceil() };
         let body = overlapping(&[
-            self.supplying(tile, settings),
-            self.loading(tile, &load),
-            self.multiplying(tile, &load, settings),
-            self.waiting(tile, &load, settings),
+            self.supplying(tile, settings, costs),
+            self.loading(tile, &load, costs),
+            self.multiplying(tile, &load, settings, costs),
+            self.waiting(tile, &load, settings, costs),
         ]);
         let starts = if tile.persistent_clusters(self, settings).is_some() { 1.0 } else { load.waves };
-        let start = START
-            + if tile.producers > 0 { PIPELINE_START } else { 0.0 }
-            + if tile.multicast { MULTICAST_START } else { 0.0 };
-        let ends = self.storing(tile, &load, settings) + load.waves * exchanging(tile, &load) + starts * start;
+        let start = costs.start
+            + if tile.producers > 0 { costs.pipeline_start } else { 0.0 }
+            + if tile.multicast { costs.multicast_start } else { 0.0 };
+        let ends = self.storing(tile, &load, settings, costs)
+            + load.waves * exchanging(tile, &load, costs)
+            + starts * start
+            + self.filling(tile, &load, costs);
         let is_crowded = room < 2.0 * blocks && 2 * tile.blocks(self) > settings.multiprocessors();
-        let delays = self.awaiting_weights(tile, &load, settings) + if is_crowded { CROWDING } else { 0.0 };
-        LAUNCH_MICROSECONDS + settings.microseconds(body + ends + delays)
+        let delays =
+            self.awaiting_weights(tile, &load, settings, costs) + if is_crowded { costs.crowding } else { 0.0 };
+        costs.launch_microseconds + settings.microseconds(body + ends + delays)
     }
 
     fn k_tiles(&self, tile: &TileConfig) -> f64 {
@@ -187,64 +107,80 @@ impl GemmProblem {
     }
 
     /// The whole GPU's reads of L2.
-    fn supplying(&self, tile: &TileConfig, settings: &Settings) -> f64 {
+    fn supplying(&self, tile: &TileConfig, settings: &Settings, costs: &GemmCosts) -> f64 {
         let b_width = if self.has_codes { CODE_WIDTH } else { widths(tile)[1] * self.filled_share() };
         let m = self.rows_of_a(tile, self.m) * self.n.div_ceil(tile.n) as f64;
         let n = (self.n * self.m.div_ceil(tile.m)) as f64 * b_width * fetched_share(tile);
-        (self.batch * self.k_tiles) as f64 * (m * CACHE_ROW + n * CACHE_COLUMN) / settings.multiprocessors() as f64
+        (self.batch * self.k_tiles) as f64 * (m * costs.cache_row + n * costs.cache_column)
+            / settings.multiprocessors() as f64
     }
 
     /// Moving operands into shared memory.
-    fn loading(&self, tile: &TileConfig, load: &Load) -> f64 {
+    fn loading(&self, tile: &TileConfig, load: &Load, costs: &GemmCosts) -> f64 {
         let row = match self.computed_width {
             Some(_) if let Some(halo) = self.halo => {
-                8.0 * (HALO_ADDRESSES + HALO_INSTRUCTION * halo.instructions as f64)
+                8.0 * (costs.halo_addresses + costs.halo_instruction * halo.instructions as f64)
             }
-            Some(1) if tile.loading_threads() == tile.m => COMPUTED_ROW,
-            Some(width) => COMPUTED_ROW + COMPUTED_ROW_ADDRESSES / width as f64,
-            None if tile.uses_tma(self) => TMA_ROW,
-            None => COPIED_ROW + if self.has_window { COPIED_ROW_WINDOW } else { 0.0 },
+            None if self.halo.is_some() => costs.halo_row,
+            Some(1) if tile.loading_threads() == tile.m => costs.computed_row,
+            Some(width) => costs.computed_row + costs.computed_row_addresses / width as f64,
+            None if tile.uses_tma(self) => costs.tma_row,
+            None => costs.copied_row + if self.has_window { costs.copied_row_window } else { 0.0 },
         };
         let column = match () {
-            () if self.has_codes => CODE_COLUMN,
-            () if tile.producers > 0 && self.has_weights => BULK_COLUMN,
-            () => COPIED_COLUMN,
+            () if self.has_codes => costs.code_column,
+            () if self.halo.is_some() => costs.copied_column * costs.halo_column_time,
+            () if tile.producers > 0 && self.has_weights => costs.bulk_column,
+            () => costs.copied_column,
         };
         let (k_tiles, early) = (load.blocks * self.k_tiles(tile), load.at_once * self.early_k_tiles(tile));
         let b_width = widths(tile)[1] * self.filled_share();
         k_tiles * self.rows_of_a(tile, tile.m) * row + (k_tiles - early) * tile.n as f64 * column * b_width
     }
 
+    /// A halo's block multiplies nothing until its first stage is in, and only its neighbours can hide that.
+    fn filling(&self, tile: &TileConfig, load: &Load, costs: &GemmCosts) -> f64 {
+        self.halo.map_or(0.0, |halo| {
+            let chunks = (halo.positions * halo.chunks).div_ceil(tile.consumers()) as f64;
+            let exposed = self.loading(tile, load, costs) / (tile.steps(self) as f64 * load.at_once);
+            let start = if self.computed_width.is_some() { costs.halo_computed_start } else { costs.halo_start };
+            load.waves * (start + costs.halo_address * chunks) + costs.halo_exposed_share * exposed
+        })
+    }
+
     /// The weights that an early start does not hide, if the previous kernel takes as much room as this one.
-    fn awaiting_weights(&self, tile: &TileConfig, load: &Load, settings: &Settings) -> f64 {
+    fn awaiting_weights(&self, tile: &TileConfig, load: &Load, settings: &Settings, costs: &GemmCosts) -> f64 {
         let wanted = 2.0 * tile.blocks(self) as f64 / settings.multiprocessors() as f64;
         let unplaced = (wanted - tile.blocks_per_multiprocessor(self, settings) as f64).clamp(0.0, load.at_once);
         let sharers = self.halo.map_or(self.m.div_ceil(tile.m), |halo| halo.patches);
-        let column = QUEUED_COLUMN + QUEUED_OWN_COLUMN / sharers.max(1) as f64;
+        let column = costs.queued_column + costs.queued_own_column / sharers.max(1) as f64;
         unplaced * self.early_k_tiles(tile) * tile.n as f64 * fetched_share(tile) * self.filled_share() * column
     }
 
     /// The matrix units, or their reads of shared memory.
-    fn multiplying(&self, tile: &TileConfig, load: &Load, settings: &Settings) -> f64 {
+    fn multiplying(&self, tile: &TileConfig, load: &Load, settings: &Settings, costs: &GemmCosts) -> f64 {
         let (column_reads, rate) = match tile.instruction {
             Instruction::Fma => {
-                let pace = if load.at_once < 2.0 { LONE_FMA_TIME } else { 1.0 };
-                return load.blocks * self.k_tiles(tile) * simt_k_tile(tile, settings) * pace;
+                let pace = if load.at_once < 2.0 { costs.lone_fma_time } else { 1.0 };
+                return load.blocks * self.k_tiles(tile) * simt_k_tile(tile, settings, costs) * pace;
             }
             Instruction::Mma => (tile.warps_m as f64, settings.mma().f16_rate),
             // It reads B again for each product.
-            Instruction::Wgmma => ((tile.m / 64) as f64 * self.products(), settings.gpu.f16_rate() / WGMMA_TIME),
+            Instruction::Wgmma => {
+                let time = costs.wgmma_time * self.halo.map_or(1.0, |_| costs.halo_wgmma_time);
+                ((tile.m / 64) as f64 * self.products(), settings.gpu.f16_rate() / time)
+            }
         };
         // Where several lanes hold the same elements, each reads them.
         let [a, b] = settings.mma().fragment_registers.map(|registers| registers * tile.lanes / 128);
-        let a_reads = self.halo.map_or(1.0, |halo| halo.groups() as f64 * (1.0 + HALO_CONFLICT * halo.conflicts));
+        let a_reads = self.halo.map_or(1.0, |halo| halo.groups() as f64 * (1.0 + costs.halo_conflict * halo.conflicts));
         let reads = (tile.m * tile.warps_n * a) as f64 * a_reads + (tile.n * b) as f64 * column_reads;
         let multiply_adds = (tile.m * tile.n * K_TILE_ROW_BYTES / 2) as f64 * self.products();
-        let transforming = self.transform_instructions(tile) * (tile.consumers() / tile.lanes) as f64 * TRANSFORM;
+        let transforming = self.transform_instructions(tile) * (tile.consumers() / tile.lanes) as f64 * costs.transform;
         load.blocks
             * self.k_tiles(tile)
             * self.filled_share()
-            * ((reads * SHARED_ROW).max(multiply_adds / rate) + transforming)
+            * ((reads * costs.shared_row).max(multiply_adds / rate) + transforming)
     }
 
     /// The tensor cores' work for a K tile, beside that for one of 16-bit floats. Floats are half as many.
@@ -267,44 +203,51 @@ impl GemmProblem {
     }
 
     /// One thread's chain of instructions, barriers and trips to memory.
-    fn waiting(&self, tile: &TileConfig, load: &Load, settings: &Settings) -> f64 {
+    fn waiting(&self, tile: &TileConfig, load: &Load, settings: &Settings, costs: &GemmCosts) -> f64 {
         let (is_resident, is_specialized) = (tile.is_resident(self, settings), tile.producers > 0);
-        let row = COPY + if self.has_window { COPY_WINDOW } else { 0.0 };
-        let a =
-            if tile.uses_tma(self) { 0.0 } else { self.halo.map_or(tile.m as f64, |halo| halo.loaded_rows()) * row };
+        let row = costs.copy + if self.has_window { costs.copy_window } else { 0.0 };
+        let a = if tile.uses_tma(self) {
+            0.0
+        } else {
+            self.halo.map_or(tile.m as f64 * row, |halo| halo.loaded_rows() * costs.halo_copy)
+        };
         let is_b_free = if is_specialized { self.has_weights } else { is_resident };
         let b = match () {
-            () if self.has_codes => tile.n as f64 * THREAD_CODE_COLUMN * 128.0 / 8.0,
+            () if self.has_codes => tile.n as f64 * costs.thread_code_column * 128.0 / 8.0,
             () if is_b_free => 0.0,
-            () => tile.n as f64 * COPY,
+            () => tile.n as f64 * costs.copy,
         };
-        let barrier = if is_specialized { RING_BARRIER } else { BARRIER };
-        let latency = if is_resident { 0.0 } else { LATENCY / (tile.stages - 1) as f64 };
+        let barrier =
+            if is_specialized { costs.ring_barrier } else { self.halo.map_or(costs.barrier, |_| costs.halo_barrier) };
+        let latency = if is_resident { 0.0 } else { costs.latency / (tile.stages - 1) as f64 };
         let copies = self.k_tiles(tile) * 8.0 / tile.loading_threads() as f64 * (a + b);
         let products = (tile.accumulators() / tile.warps_k) as f64
             * match tile.instruction {
                 // A warp has a quarter of its multiprocessor.
                 Instruction::Fma => (FLOATS_IN_K_TILE * 4 * tile.lanes) as f64 / settings.gpu.fma_rate,
-                Instruction::Mma => MMA_STEP * self.products(),
+                Instruction::Mma => costs.mma_step * self.products(),
                 Instruction::Wgmma => 0.0,
             };
         let reads_halo = self.halo.is_some() && tile.instruction == Instruction::Wgmma;
         let fragments = if reads_halo { (tile.m / tile.warps_m / 4) as f64 / tile.warps_k as f64 } else { 0.0 };
-        let products = (products + HALO_FRAGMENT * fragments) * self.filled_share()
-            + THREAD_TRANSFORM * self.transform_instructions(tile);
+        let products = (products + costs.halo_fragment * fragments) * self.filled_share()
+            + costs.thread_transform * self.transform_instructions(tile);
         load.waves * (copies + self.k_tiles(tile) * products + tile.steps(self) as f64 * (barrier + latency))
     }
 
     /// The epilogue, bound by the whole multiprocessor or by one thread.
-    fn storing(&self, tile: &TileConfig, load: &Load, settings: &Settings) -> f64 {
+    fn storing(&self, tile: &TileConfig, load: &Load, settings: &Settings, costs: &GemmCosts) -> f64 {
         let (elements, epilogue) = ((tile.m * tile.n) as f64 / tile.cluster_k() as f64, self.epilogue as f64);
-        let in_thread = load.waves / tile.consumers() as f64 * (THREAD_STORE + THREAD_EPILOGUE * epilogue);
+        let in_thread = load.waves / tile.consumers() as f64 * (costs.thread_store + costs.thread_epilogue * epilogue);
         let halves = if self.method == Method::Direct { 1.0 } else { 2.0 };
         let far = ((self.batch * self.m * self.n) as f64 * 2.0 * halves / settings.gpu.size.l2_bytes as f64).min(1.0);
-        let in_all = load.blocks * (halves * (STORE + FAR_STORE * far) + EPILOGUE * epilogue);
+        let in_all = load.blocks * (halves * (costs.store + costs.far_store * far) + costs.epilogue * epilogue);
         let deferred = tile.deferred_accumulators() as f64 / tile.accumulators() as f64 * (1.0 - 1.0 / load.waves);
         let overlapped = if load.waves > 1.0 { 1.0 - 1.0 / load.at_once } else { 0.0 };
-        elements * in_all.max(in_thread) * (1.0 - DEFERRED_SHARE * deferred) * (1.0 - OVERLAP_SHARE * overlapped)
+        elements
+            * in_all.max(in_thread)
+            * (1.0 - costs.deferred_share * deferred)
+            * (1.0 - costs.overlap_share * overlapped)
     }
 }
 
@@ -314,12 +257,12 @@ fn overlapping(limits: &[f64]) -> f64 {
 }
 
 /// A block's time for one K tile with no tensor cores: its instructions, and its loads from shared memory.
-fn simt_k_tile(tile: &TileConfig, settings: &Settings) -> f64 {
+fn simt_k_tile(tile: &TileConfig, settings: &Settings, costs: &GemmCosts) -> f64 {
     let [rows, columns] = tile.lane_tile();
     let loads = (tile.warps_m * tile.warps_n * (rows + columns) * FLOATS_IN_K_TILE / 4) as f64;
-    let pace = if rows * columns > 64 { CRAMPED_FMA_TIME } else { 1.0 };
+    let pace = if rows * columns > 64 { costs.cramped_fma_time } else { 1.0 };
     let instructions = (tile.m * tile.n * FLOATS_IN_K_TILE) as f64 * pace + loads * tile.lanes as f64;
-    overlapping(&[instructions / settings.gpu.fma_rate, loads * SHARED_LOAD * (tile.lanes / 32) as f64])
+    overlapping(&[instructions / settings.gpu.fma_rate, loads * costs.shared_load * (tile.lanes / 32) as f64])
 }
 
 /// How wide A's and B's rows are, beside those that tensor cores take.
@@ -333,13 +276,17 @@ fn fetched_share(tile: &TileConfig) -> f64 {
 }
 
 /// Bringing a tile's partial sums together.
-fn exchanging(tile: &TileConfig, load: &Load) -> f64 {
+fn exchanging(tile: &TileConfig, load: &Load, costs: &GemmCosts) -> f64 {
     let accumulators = (tile.m * tile.n * tile.warps_k) as f64;
-    let in_memory = MEMORY_EXCHANGE + MEMORY_EXCHANGE_SUM * accumulators * (1 + tile.split_k) as f64;
+    let in_memory = costs.memory_exchange + costs.memory_exchange_sum * accumulators * (1 + tile.split_k) as f64;
     let in_shared_memory = match (tile.cluster_k(), tile.warps_k) {
         (1, 1) => 0.0,
-        (1, _) => BLOCK_EXCHANGE + BLOCK_EXCHANGE_SUM * accumulators,
-        _ => CLUSTER_EXCHANGE + CLUSTER_EXCHANGE_SUM * accumulators + CLUSTER_BLOCK * tile.split_k as f64 * load.blocks,
+        (1, _) => costs.block_exchange + costs.block_exchange_sum * accumulators,
+        _ => {
+            costs.cluster_exchange
+                + costs.cluster_exchange_sum * accumulators
+                + costs.cluster_block * tile.split_k as f64 * load.blocks
+        }
     };
     in_shared_memory + if tile.meets_in_memory { in_memory } else { 0.0 }
 }

@@ -1,5 +1,7 @@
 //! Cuts a convolution's results into patches, each of which reads one halo of the image. `gemm/halo.cuh` explains the terms.
 
+use serde::{Deserialize, Serialize};
+
 use crate::emit::CHUNK_BYTES;
 use crate::weights::K_TILE_ROW_BYTES;
 
@@ -62,7 +64,7 @@ fn patches(axes: &[Sliding], rows: usize) -> Vec<Vec<usize>> {
 }
 
 /// What the choice of a tile depends on, for one size of patch and of stage.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct HaloSizes {
     /// The tile's M.
     pub rows: usize,

@@ -3,7 +3,10 @@
 pub mod attention;
 pub mod depthwise;
 pub mod few_rows;
+pub mod gemm_costs;
 mod gemm_search;
 pub mod gemm_tile;
 mod gemm_time;
 pub mod halo;
+pub mod measurement;
+pub mod simt_attention;

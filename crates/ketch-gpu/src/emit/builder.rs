@@ -142,6 +142,7 @@ impl<'a, 'g> KernelBuilder<'a, 'g> {
             pdl: settings.gpu.has_pdl,
         };
         Step {
+            tiling: None,
             name: entry,
             origins: Vec::new(),
             work: Work::Kernel(launch),

@@ -181,6 +181,8 @@ pub struct Step {
     pub writes: Vec<Region>,
     /// What it is expected to cost.
     pub cost: Cost,
+    /// For a GEMM, what that was worked out from.
+    pub tiling: Option<Arc<crate::Tiling>>,
 }
 
 /// The size of a step's work, for scheduling and for profiles.

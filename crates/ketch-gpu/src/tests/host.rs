@@ -15,7 +15,7 @@ on_each_device!(host_steps_run_between_graphs, copies_follow_a_callers_buffers);
 
 fn add(plan: &mut Builder, name: &str, work: Work, reads: &[Region], writes: &[Region]) {
     let (name, origins, cost) = (name.to_owned(), vec![Origin::new("node")], Cost::default());
-    plan.0.steps.push(Step { name, origins, work, reads: reads.to_vec(), writes: writes.to_vec(), cost });
+    plan.0.steps.push(Step { name, origins, work, reads: reads.to_vec(), writes: writes.to_vec(), tiling: None, cost });
 }
 
 /// `y = 3 * reversed(x) + 4 * x + 0x03030303`, where the host reverses and refuses a leading zero.

@@ -49,6 +49,7 @@ impl Builder {
             pdl: true,
         };
         self.0.steps.push(Step {
+            tiling: None,
             name: format!("make {}", self.0.buffers[to.buffer.0].name),
             origins: Vec::new(),
             work: Work::Kernel(launch),

@@ -10,11 +10,11 @@ const FINALISTS: usize = 12;
 /// Times the plan that has these candidates, one for each kind. Candidate zero is the cost model's.
 type Timer<'a> = &'a dyn Fn(&[usize]) -> Result<Duration>;
 
-/// A candidate for each kind, from their rankings when timed alone. `report` is told each kind, finalist and time.
+/// A candidate for each kind, from their rankings when timed alone. `report` is told each kind, with its finalists and their times.
 pub(crate) fn winners(
     rankings: &[Vec<usize>],
     time: Timer<'_>,
-    report: &dyn Fn(usize, usize, Duration),
+    report: &dyn Fn(usize, &[(usize, Duration)]),
 ) -> Result<Vec<usize>> {
     let mut picks: Vec<_> = rankings.iter().map(|ranking| ranking[0]).collect();
     for (kind, ranking) in rankings.iter().enumerate().filter(|(_, ranking)| ranking.len() > 1) {
@@ -22,7 +22,7 @@ pub(crate) fn winners(
         let plans: Vec<_> =
             finalists.map(|(_, &candidate)| [&picks[..kind], &[candidate], &picks[kind + 1..]].concat()).collect();
         let times = there_and_back(&plans, time)?;
-        plans.iter().zip(&times).for_each(|(plan, &time)| report(kind, plan[kind], time));
+        report(kind, &plans.iter().map(|plan| plan[kind]).zip(times.iter().copied()).collect::<Vec<_>>());
         picks = quickest(plans, times);
     }
     // Neighbours affect each other, so changing one kind at a time can end short of the untuned plan.
@@ -51,7 +51,7 @@ mod tests {
     use super::*;
 
     fn winners_by(rankings: &[Vec<usize>], microseconds: impl Fn(&[usize]) -> u64) -> Vec<usize> {
-        winners(rankings, &|picks| Ok(Duration::from_micros(microseconds(picks))), &|_, _, _| ()).unwrap()
+        winners(rankings, &|picks| Ok(Duration::from_micros(microseconds(picks))), &|_, _| ()).unwrap()
     }
 
     #[test]

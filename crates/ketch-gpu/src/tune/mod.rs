@@ -21,7 +21,7 @@ use crate::exec::select::Selector;
 use crate::exec::stepping::Stepper;
 use crate::exec::{Options, Program, select};
 use crate::plan::{Choices, Plan, Port, Region, Step, Work};
-use crate::{Error, Result};
+use crate::{Error, Measurement, Result};
 
 /// A measurement repeats its work for about this long.
 const SPAN: Duration = Duration::from_micros(120);
@@ -199,10 +199,12 @@ impl<'a> Tuner<'a> {
     /// For each step, the position of its best candidate.
     fn picks(&mut self) -> Result<Vec<usize>> {
         // In order, so that each step finds its real operands in the arena.
-        let mut rankings = vec![Vec::new(); self.kinds.len()];
+        let (mut rankings, mut alone) = (vec![Vec::new(); self.kinds.len()], vec![Duration::ZERO; self.kinds.len()]);
         for (step, &kind) in self.kind_of.iter().enumerate() {
             if self.kinds[kind][0] == step {
-                rankings[kind] = self.ranked(step)?;
+                let times = self.ranked(step)?;
+                alone[kind] = times.iter().find(|timed| timed.1 == 0).map_or(Duration::ZERO, |timed| timed.0);
+                rankings[kind] = times.into_iter().map(|(_, position)| position).collect();
             }
             let step = &self.choices.plan.steps[step];
             // A user's function is not to see made-up inputs, so zeros stand in for its outputs.
@@ -213,21 +215,17 @@ impl<'a> Tuner<'a> {
             }
         }
         let copies = copies_for(self.time_plan(&vec![0; rankings.len()], 1)?, PLAN_SPAN);
-        let report = |kind: usize, candidate, time: Duration| {
-            let (steps, microseconds) = (&self.kinds[kind], time.as_secs_f64() * 1e6);
-            let name = &self.choices.candidate(steps[0], candidate).name;
-            tracing::trace!("in the plan: {microseconds:.2} us with {} of {name}", steps.len());
-        };
+        let report = |kind: usize, finalists: &[_]| self.report(kind, alone[kind], finalists);
         let picks = in_plan::winners(&rankings, &|picks| self.time_plan(picks, copies), &report)?;
         Ok(self.kind_of.iter().map(|&kind| picks[kind]).collect())
     }
 
-    /// A step's candidates, the quickest first.
-    fn ranked(&self, step: usize) -> Result<Vec<usize>> {
+    /// A step's candidates with their times alone, the quickest first.
+    fn ranked(&self, step: usize) -> Result<Vec<(Duration, usize)>> {
         let (instance, functions) = (&self.instance, &self.functions[self.kind_of[step]]);
         let usable = &self.usable[self.kind_of[step]];
         if usable.len() == 1 {
-            return Ok(vec![0]);
+            return Ok(vec![(Duration::ZERO, 0)]);
         }
         let first = &self.choices.plan.steps[step];
         let expected = Sample::of_run(instance, first, &functions[0], &self.choices.dtypes)?;
@@ -261,7 +259,23 @@ impl<'a> Tuner<'a> {
             times.push((time, position));
         }
         times.sort();
-        Ok(times.into_iter().map(|(_, position)| position).collect())
+        Ok(times)
+    }
+
+    /// Logs the plan's time with each finalist. A GEMM's own time is the first candidate's `alone`, and what it adds to the plan's.
+    fn report(&self, kind: usize, alone: Duration, finalists: &[(usize, Duration)]) {
+        let (count, microseconds) = (self.kinds[kind].len(), |time: Duration| time.as_secs_f64() * 1e6);
+        let first = finalists.iter().find(|timed| timed.0 == 0).map_or(0.0, |timed| microseconds(timed.1));
+        let mut measurement = Measurement { candidates: Vec::new(), count, plan_microseconds: first };
+        for &(position, time) in finalists {
+            let Step { name, tiling, .. } = self.choices.candidate(self.kinds[kind][0], position);
+            tracing::trace!("in the plan: {:.2} us with {count} of {name}", microseconds(time));
+            let own = microseconds(alone) + (microseconds(time) - first) / count as f64;
+            measurement.candidates.extend(tiling.as_deref().map(|tiling| (name.clone(), tiling.clone(), own)));
+        }
+        if measurement.candidates.len() > 1 {
+            tracing::trace!("measured: {}", serde_json::to_string(&measurement).unwrap_or_default());
+        }
     }
 
     fn time_plan(&self, picks: &[usize], copies: usize) -> Result<Duration> {

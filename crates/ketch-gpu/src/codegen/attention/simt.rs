@@ -4,6 +4,7 @@ use ketch_ir::{DType, Dim, Graph, SoftmaxGuard, Value};
 
 use super::{AttentionConfig, COORDINATES, MOST_RECOMPUTED, ScoreConfig, flash};
 use crate::codegen::{Codegen, planned, vector_width};
+use crate::cost::simt_attention::{AT_ONCE, Share, Sizes};
 use crate::emit::{Functor, Geometry, kernel_config};
 use crate::fuse::Group;
 use crate::index::Index;
@@ -19,10 +20,6 @@ const TINY_WORK: usize = 1 << 20;
 /// A lane's elements of a key or a value.
 const LANE_ELEMENTS: usize = 8;
 const LARGEST_HEAD: i64 = 256;
-const MOST_THREADS: usize = 256;
-const MOST_SPLIT: usize = 8;
-/// Keys that a team loads together.
-const AT_ONCE: usize = 4;
 
 kernel_config! {
     /// For `attention/simt.cu`, which explains the names.
@@ -70,14 +67,11 @@ impl Codegen<'_> {
         let width = vector_width(&key_shape[3], 4).min(vector_width(&shape[3], 4));
         let team = key_size.max(value_size).div_ceil(LANE_ELEMENTS).next_power_of_two();
         let all_queries = heads.hint() as usize * queries.hint() as usize;
-        let tile = (all_queries / settings.multiprocessors()).min(queries.hint() as usize).clamp(1, 4);
-        let clusters = &heads * queries.ceil_div(tile);
         // A cache grows, so it is taken to be long.
-        let lanes_wanted = team * keys.as_fixed().map_or(planned(keys).max(1024), |keys| keys as usize) / AT_ONCE;
-        let room = (2 * settings.multiprocessors() / clusters.hint() as usize).max(1);
-        let threads = (MOST_THREADS * room / 2).min(lanes_wanted).next_power_of_two().clamp(64, MOST_THREADS);
-        let split = if settings.gpu.has_clusters { (lanes_wanted / threads).min(room / 2) } else { 1 };
-        let split = 1 << split.clamp(1, MOST_SPLIT).ilog2();
+        let planned_keys = keys.as_fixed().map_or(planned(keys).max(1024), |keys| keys as usize);
+        let sizes = Sizes { heads: heads.hint() as usize, queries: queries.hint() as usize, keys: planned_keys, team };
+        let Share { tile, split, threads } = sizes.best_share(&settings);
+        let clusters = &heads * queries.ceil_div(tile);
 
         let mut copies = Vec::new();
         for &value in &node.inputs[1..3] {

@@ -9,6 +9,7 @@ use super::{Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
 use crate::cost::gemm_tile::{FLUSH_K_TILES, GemmProblem, Instruction, Method, TileConfig};
 use crate::cost::halo::HaloSizes;
+use crate::cost::measurement::Tiling;
 use crate::emit::{Geometry, Include, KernelBuilder, Nested, Pointer, Predicate, Type, WgmmaColumns};
 use crate::fuse::Group;
 use crate::index::Index;
@@ -236,7 +237,8 @@ impl Prepared<'_> {
             [true, true] => ", both transformed",
         };
         let halo = gemm.halo.as_ref().map_or(String::new(), |halo| format!(", halo of {}", halo.sizes.positions));
-        Step { name: format!("{} ({tile}{split}{transformed}{halo})", whole.name()), ..step }
+        let tiling = Some(Tiling { problem: problem.clone(), tile: *tile }.into());
+        Step { name: format!("{} ({tile}{split}{transformed}{halo})", whole.name()), tiling, ..step }
     }
 
     fn main_loop(&self, kernel: &mut KernelBuilder<'_, '_>, tile: &TileConfig) -> MainLoopConfig {

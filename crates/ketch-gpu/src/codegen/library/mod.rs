@@ -253,6 +253,7 @@ impl Codegen<'_> {
         let microseconds = self.library_microseconds(task.operations, bytes, dtype);
         let sizes = routine.result.sizes.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
         let step = |rank| Step {
+            tiling: None,
             name: format!("{} into {sizes} (library)", task.name),
             origins: Vec::new(),
             work: Work::Library(Box::new(LibraryCall { routine: routine.clone(), rank, algorithm: None, operands })),
