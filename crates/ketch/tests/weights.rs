@@ -71,8 +71,9 @@ fn alone() -> MutexGuard<'static, ()> {
 /// batch norm scales, merged ones, transposed ones and 4-bit codes.
 fn sketch(width: usize) -> Sketch {
     let (wide, blocks, columns) = (9 * width, width / 32, 54 * width);
+    let (channels, filters) = (width / 8, 8 * width);
     let text = format!(
-        "input x f32[n,{width}]; const shape i64[4] 1 {width} 1 -1
+        "input x f32[n,{width}]; const shape i64[4] 1 {channels} 4 -1
         t = Transpose x; image = Reshape t shape; c = Conv image filters pads=[1,1,1,1]
         normalized = BatchNormalization c gain shift shift variance
         q = MatMul x wq; k = MatMul x wk; v = MatMul x wv; qk = Mul q k; merged = Add qk v
@@ -83,10 +84,10 @@ fn sketch(width: usize) -> Sketch {
     let (mut sketch, mut random) = (Sketch::new(17, &text), fastrand::Rng::with_seed(0));
     sketch.model.opset_import.push(OperatorSetIdProto { domain: "com.microsoft".into(), version: 1 });
     let floats: [(&str, &[usize], f32); 9] = [
-        ("filters", &[width, width, 3, 3], -0.5),
-        ("gain", &[width], 1.0),
-        ("shift", &[width], -0.5),
-        ("variance", &[width], 0.5),
+        ("filters", &[filters, channels, 3, 3], -0.5),
+        ("gain", &[filters], 1.0),
+        ("shift", &[filters], -0.5),
+        ("variance", &[filters], 0.5),
         ("wq", &[width, wide / 3], -0.5),
         ("wk", &[width, wide / 3], -0.5),
         ("wv", &[width, wide / 3], -0.5),

@@ -18,6 +18,7 @@ mod pool;
 pub(crate) mod program;
 mod recording;
 mod replay;
+mod rotation;
 pub(crate) mod select;
 mod status;
 pub(crate) mod stepping;

@@ -9,6 +9,7 @@ use super::Program;
 use super::bounce::Slot;
 use super::launch::Bindings;
 use super::recording::Recording;
+use super::rotation::{Rotation, Slices};
 use super::status::Status;
 use crate::Result;
 use crate::plan::{Buffer, BufferKind, Port};
@@ -27,6 +28,7 @@ pub(crate) struct Replay {
     /// None before the first run.
     pub recording: Option<Recording>,
     pub target: Target,
+    rotation: Rotation<Recording>,
     pub sizes: Sizes,
     /// By buffer, at those sizes.
     pub bytes: Vec<usize>,
@@ -44,8 +46,7 @@ pub(crate) struct Replay {
 #[derive(PartialEq)]
 pub(crate) enum Target {
     Own,
-    /// The inputs', then the outputs'. Without a slice, that one is the instance's own.
-    Callers(Vec<Option<DeviceSlice>>),
+    Callers(Slices),
     /// It must be pointed again, since sizes or the instance's memory have changed.
     Unknown,
 }
@@ -64,6 +65,7 @@ impl Replay {
         Ok(Self {
             recording: None,
             target: Target::Unknown,
+            rotation: Rotation::default(),
             sizes: Sizes::default(),
             capacity: bytes.clone(),
             bytes,
@@ -105,8 +107,31 @@ impl Replay {
             self.placement = self.program.layout().resized(&capacity)?.placement;
             self.capacity = capacity;
         }
-        (self.sizes, self.bytes, self.target) = (sizes.clone(), bytes, Target::Unknown);
+        (self.sizes, self.bytes) = (sizes.clone(), bytes);
+        self.forget_targets();
         Ok(())
+    }
+
+    /// Notes that sizes or the instance's memory have changed.
+    pub fn forget_targets(&mut self) {
+        (self.target, self.rotation) = (Target::Unknown, Rotation::default());
+    }
+
+    /// Whether a recording points at these, after taking the one that was kept for them, if any.
+    pub fn turn_to(&mut self, slices: &Slices) -> bool {
+        if matches!(&self.target, Target::Callers(current) if current == slices) {
+            return true;
+        }
+        let Some(recording) = self.rotation.take(slices) else { return false };
+        self.set_aside();
+        (self.recording, self.target) = (Some(recording), Target::Callers(slices.clone()));
+        true
+    }
+
+    fn set_aside(&mut self) {
+        if let Target::Callers(slices) = std::mem::replace(&mut self.target, Target::Unknown) {
+            self.recording.take().into_iter().for_each(|recording| self.rotation.keep(slices.clone(), recording));
+        }
     }
 
     /// With the instance's own inputs and outputs.
@@ -126,6 +151,9 @@ impl Replay {
 
     /// Captures the graph, or changes it.
     pub fn point_at(&mut self, target: Target, bindings: Bindings) -> Result<()> {
+        if matches!(&target, Target::Callers(slices) if self.rotation.deserves_its_own(slices)) {
+            self.set_aside();
+        }
         self.target = Target::Unknown;
         match &mut self.recording {
             Some(recording) => recording.point_at(&self.program, bindings)?,

@@ -15,9 +15,9 @@ const SHORTEST_PART: usize = 16;
 /// What to compute in place of a descending sort of `x` along an axis, if few of its positions are wanted.
 pub fn among_best_parts(graph: &mut Graph, node: &Node, x: Value, axis: usize) -> Result<Option<Value>> {
     let (shape, wanted) = (graph.shape(x).clone(), node.ty.shape[axis].clone());
-    let (Some(length), Some(k)) = (shape[axis].as_fixed(), wanted.as_fixed()) else { return Ok(None) };
+    let (Some(length @ 1..), Some(k @ 1..)) = (shape[axis].as_fixed(), wanted.as_fixed()) else { return Ok(None) };
     // Both sorts then have about as many elements.
-    let part = 1 << ((length / k).ilog2() / 2);
+    let part = 1 << ((length / k).max(1).ilog2() / 2);
     if shape.count().hint() < MANY || part < SHORTEST_PART {
         return Ok(None);
     }

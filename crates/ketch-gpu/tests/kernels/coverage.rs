@@ -50,7 +50,7 @@ fn cases() -> impl Iterator<Item = Case> {
     let layers = [1, 5, 7, 8, 9, 12]
         .into_iter()
         .map(|index| layer(LAYERS[index]))
-        .chain([many_tiles(), packed_product(1)])
+        .chain([many_tiles()])
         .chain([PRODUCT, ATTENTION, LONG_ROWS, DOUBLES].map(layer));
     layers
         .chain(graphs.map(Case::from_graph))
@@ -75,8 +75,8 @@ fn every_kernel_file_is_run_and_gives_right_results() {
     assert!(unused.len() > 20);
     let narrowed = [layer(LAYERS[1]), packed_product(1), packed_product(70)].map(|case| case.stored_as(DType::F16));
     let narrowed = narrowed.into_iter().chain([windowed_attention(), post_norm_block()]).chain(halo_layers().take(1));
-    let narrowed = narrowed.map(|case| (case, Precision::F16));
-    for (case, precision) in cases().map(in_its_precision).chain(narrowed) {
+    let named = narrowed.map(|case| (case, Precision::F16)).chain([(packed_product(2), Precision::F32)]);
+    for (case, precision) in cases().map(in_its_precision).chain(named) {
         let choices =
             lower_with_alternatives(&optimized(&case.graph), &settings(&device, precision), usize::MAX / 2).unwrap();
         for pick in 0..=choices.alternatives.iter().map(Vec::len).max().unwrap() {

@@ -12,7 +12,9 @@ on_every_device!(
     sums_are_exact,
     a_library_gives_the_same_sums,
     a_quantized_network_stays_in_bytes,
-    casts_saturate_at_64_bits_and_then_wrap
+    casts_saturate_at_64_bits_and_then_wrap,
+    bytes_are_quantized_and_dequantized_exactly,
+    a_constant_index_is_still_checked,
 );
 
 const PADDED: &str = "size=[3,3] strides=[1,1] dilations=[1,1] before=[1,1]";
@@ -145,4 +147,39 @@ fn casts_saturate_at_64_bits_and_then_wrap(device: &Device) {
     let graph: Graph = text.parse().unwrap();
     let found = run_plan(device, lower(&graph, &settings(device, Precision::F32)).unwrap(), &inputs).unwrap();
     assert_eq!(found, ketch_cpu::reference::run(&graph, &inputs).unwrap());
+}
+
+/// With ties, both ends of each range, and what is not finite. The scale is a power of two, so its reciprocal is exact.
+fn bytes_are_quantized_and_dequantized_exactly(device: &Device) {
+    let special = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 3e38, -3e38, 7e6, -7e6, -0.0];
+    let floats: Vec<_> = (-600..600).map(|quarters| quarters as f32 / 4.0).chain(special).collect();
+    let (count, inputs) = (floats.len(), [Tensor::new(&[floats.len()], &floats).unwrap()]);
+    for (codes, zero) in [("i8", -128), ("i8", 5), ("u8", 0), ("u8", 201)] {
+        let text = format!(
+            r#"%x = input "x" : f32[{count}]
+            %zero = constant [{zero}] : {codes}[1]
+            %other = constant [17] : {codes}[1]
+            %scale = constant [0.5] : f32[1]
+            %q = quantize %x, %zero, %scale saturates=true : {codes}[{count}]
+            %d = dequantize %q, %other, %scale : f32[{count}]
+            %r = quantize %d, %zero, %scale saturates=true : {codes}[{count}]
+            output "q" = %q
+            output "d" = %d
+            output "r" = %r"#
+        );
+        crate::order::assert_exact(device, &text.parse().unwrap(), &inputs);
+    }
+}
+
+/// A table that is surely within its axis needs no check, but one that is not must keep it.
+fn a_constant_index_is_still_checked(device: &Device) {
+    for (last, picked) in [(3, Some(4)), (-1, Some(4)), (4, None), (1 << 32, None::<i32>), (-5i64, None)] {
+        let text = format!(
+            "%x = input \"x\" : i32[4]\n%i = constant [2, {last}] : i64[2]
+            %y = gather %x, %i sources=[index0] : i32[2]\noutput \"y\" = %y"
+        );
+        let plan = lower(&text.parse().unwrap(), &settings(device, Precision::F32)).unwrap();
+        let found = run_plan(device, plan, &[Tensor::new(&[4], &[1, 2, 3, 4]).unwrap()]).ok();
+        assert_eq!(found, picked.map(|picked| vec![Tensor::new(&[2], &[3, picked]).unwrap()]), "{last}");
+    }
 }

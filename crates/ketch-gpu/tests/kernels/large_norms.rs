@@ -8,7 +8,11 @@ use ketch_testing::{Case, random_tensor};
 use crate::layers::layer;
 use crate::{entries, optimized, run_plan, settings, storage};
 
-on_every_device!(each_layout_is_right, a_large_mean_and_an_outlier_lose_nothing);
+on_every_device!(
+    each_layout_is_right,
+    a_small_group_norm_is_right_with_channels_last,
+    a_large_mean_and_an_outlier_lose_nothing
+);
 
 const POINT: &str = "size=[1,1] strides=[1,1] dilations=[1,1] before=[0,0] groups=1";
 const KERNELS: [&str; 3] = ["large_norm_partial", "large_norm_statistics", "large_norm_rescale"];
@@ -49,6 +53,13 @@ fn each_layout_is_right(device: &Device) {
     check(device, layer(LONG_ROWS), Precision::F32);
     check(device, layer(&group_norm(6, [65, 67])), Precision::F16);
     check(device, layer(&group_norm(2, [37, 41])), Precision::F32);
+}
+
+fn a_small_group_norm_is_right_with_channels_last(device: &Device) {
+    for (groups, precision) in [(3, Precision::F16), (8, Precision::F32)] {
+        let case = layer(&group_norm(groups, [9, 7])).stored_as(storage(precision));
+        case.check(|case| crate::run(device, &optimized(&case.graph), case, precision));
+    }
 }
 
 fn a_large_mean_and_an_outlier_lose_nothing(device: &Device) {

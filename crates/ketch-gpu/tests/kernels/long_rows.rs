@@ -32,6 +32,9 @@ fn each_kind_is_spread_and_right(device: &Device) {
         ("f16[262144,2]", "reduce kind=mean axes=[0]", "f16[1,2]"),
         ("i32[1,2,401,350]", "reduce kind=sum axes=[2,3]", "i32[1,2,1,1]"),
         ("f32[3,2,50001]", "reduce kind=min axes=[0,2]", "f32[1,2,1]"),
+        // These are shorter, but lie side by side.
+        ("f32[2,3001,72]", "reduce kind=sum axes=[1]", "f32[2,1,72]"),
+        ("f16[5000,64]", "arg_reduce axis=0 largest=true last=true", "i64[1,64]"),
         ("f32[2,140003]", "softmax axis=1 log=false", "f32[2,140003]"),
         ("f16[131072]", "softmax axis=0 log=true", "f16[131072]"),
         ("f32[140003,2]", "arg_reduce axis=0 largest=false last=false", "i64[1,2]"),

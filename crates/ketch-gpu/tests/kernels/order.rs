@@ -6,7 +6,13 @@ use ketch_ir::{DType, Graph, Tensor};
 
 use crate::{run_plan, settings};
 
-on_every_device!(scans, sorts, scatters_combine_every_type, a_scatter_reports_a_wrong_index);
+on_every_device!(
+    scans,
+    sorts,
+    a_few_of_very_many_come_from_the_best_parts,
+    scatters_combine_every_type,
+    a_scatter_reports_a_wrong_index
+);
 
 /// Whole numbers with many repeats, so that sums are exact in any order.
 pub fn whole_numbers(graph: &Graph, range: std::ops::Range<i64>) -> Vec<Tensor> {
@@ -74,6 +80,21 @@ fn sorts(device: &Device) {
         let graph = applied(&format!("arg_sort %x axis=0 descending={descending}"), "f32[9]", "i64[9]");
         assert_exact(device, &graph, &[Tensor::new(&[9], &special).unwrap()]);
     }
+}
+
+/// With ties within parts and between them, NaN, and a short last part whose padding is as low as its elements.
+fn a_few_of_very_many_come_from_the_best_parts(device: &Device) {
+    const LENGTH: usize = 140_003;
+    let graph = applied("arg_sort %x axis=1 descending=true", &format!("f32[4,{LENGTH}]"), "i64[4,20]");
+    let plan = ketch_gpu::lower(&graph, &settings(device, Precision::F32)).unwrap();
+    assert!(plan.steps[0].name.starts_with("max"), "{plan}");
+    let mut inputs = whole_numbers(&graph, -9000..9000);
+    let elements = inputs[0].elements_mut::<f32>().unwrap();
+    [7, 9, 90_000].into_iter().for_each(|position| elements[LENGTH + position] = f32::NAN);
+    elements[2 * LENGTH..3 * LENGTH].fill(f32::NEG_INFINITY);
+    elements[3 * LENGTH - 1] = 0.0;
+    elements[3 * LENGTH + 500..][..30].fill(1e4);
+    assert_exact(device, &graph, &inputs);
 }
 
 /// Many updates of few rows.

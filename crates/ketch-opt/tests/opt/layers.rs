@@ -26,6 +26,24 @@ fn only_zero_padding_joins_a_convolution() {
 }
 
 #[test]
+fn taps_that_only_meet_padding_are_dropped() {
+    // The size, stride, dilation, padding and results, and the taps that stay.
+    for (size, stride, dilation, before, results, kept) in
+        [(4, 1, 4, 8, 4, 1), (5, 1, 4, 8, 5, 3), (9, 1, 4, 8, 9, 5), (2, 2, 1, 2, 1, 2), (3, 2, 3, 7, 3, 3)]
+    {
+        let before = format!(
+            r#"%x = input "x" : f32[1,2,{size}]
+            %w = {} : f32[3,2,5]
+            %y = conv %x, %w size=[5] strides=[{stride}] dilations=[{dilation}] before=[{before}] groups=1 : f32[1,3,{results}]
+            output "y" = %y"#,
+            trained(30)
+        );
+        let graph = assert_becomes(optimize, &before, &["conv(x, c)"]);
+        assert!(graph.to_string().contains(&format!("size=[{kept}]")), "{graph}");
+    }
+}
+
+#[test]
 fn a_batch_norm_folds_into_weights_and_one_bias() {
     for (product, weights) in [("conv", "f32[4,20,1]"), ("conv_transpose", "f32[40,2,1]")] {
         let before = format!(

@@ -192,3 +192,31 @@ fn quantised_siblings_merge_with_their_requantising() {
     );
     assert_eq!(run(&merged, &case.inputs).unwrap(), run(&optimized, &case.inputs).unwrap());
 }
+
+#[test]
+fn codes_stay_codes_through_what_only_chooses_among_them() {
+    let pool = "pool %d kind=max size=[2] strides=[2] dilations=[1] before=[0] : f32[1,4,3]";
+    for (moved, shape, scale, after) in [
+        (pool, "[1,4,3]", "%s", "pool(x)"),
+        ("transpose %d order=[0,2,1] : f32[1,6,4]", "[1,6,4]", "%s", "transpose(x)"),
+        ("concat %d, %e axis=1 : f32[1,8,6]", "[1,8,6]", "%s", "concat(x, quantize(dequantize(y, c, c), c, c))"),
+        (pool, "[1,4,3]", "%t", "pool(quantize(dequantize(x, c, c), c, c))"),
+        // A negative scale turns the order round.
+        (pool, "[1,4,3]", "%n", "quantize(pool(dequantize(x, c, c)), c, c)"),
+    ] {
+        let text = format!(
+            r#"%x = input "x" : i8[1,4,6]
+            %y = input "y" : i8[1,4,6]
+            %z = constant [-7] : i8[1,1,1]
+            %s = constant [0.3] : f32[1,1,1]
+            %t = constant [0.11] : f32[1,1,1]
+            %n = constant [-0.3] : f32[1,1,1]
+            %d = dequantize %x, %z, %s : f32[1,4,6]
+            %e = dequantize %y, %z, %t : f32[1,4,6]
+            %m = {moved}
+            %q = quantize %m, %z, {scale} saturates=true : i8{shape}
+            output "q" = %q"#
+        );
+        assert_eq!(output(&assert_expands_exactly(&case(&text, &[]))), after);
+    }
+}

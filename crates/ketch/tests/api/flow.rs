@@ -12,6 +12,8 @@ on_each_target!(
     a_loop_has_no_limit_of_ketchs,
     an_endless_loop_can_be_stopped,
     a_carried_value_may_grow,
+    a_state_that_never_changes_keeps_its_value,
+    a_loop_may_count_in_a_state,
     loops_and_branches_nest_and_capture,
     a_scan_goes_either_way_over_any_length,
     a_loop_fills_a_sequence,
@@ -71,6 +73,30 @@ fn a_carried_value_may_grow(options: Options) {
     let mut session = start(&sketch, &options);
     check(&mut session, "n i64[] 6; x i32[1] 1", "i32[7] 1 1 2 4 8 16 32");
     check(&mut session, "n i64[] 2; x i32[1] 5", "i32[3] 5 5 10");
+}
+
+/// `w` goes round unchanged, and `a` and `b` swap at each trip.
+fn a_state_that_never_changes_keeps_its_value(options: Options) {
+    let body = "input i i64[]; input c bool[]; input s f32[2]; input w f32[2]; input a f32[2]; input b f32[2]
+        p = Mul s w; t = Add p a; same = Identity w; u = Identity b; v = Identity a; output c t same u v";
+    let main = "input n i64[]; input x f32[2]; const weights f32[2] 2 3; const zero f32[2] 0
+        y kept first second = Loop n _ x weights x zero; output y kept first";
+    let mut session = start(&Sketch::new(17, main).subgraph("body", body), &options);
+    check(&mut session, "n i64[] 3; x f32[2] 1 2", "f32[2] 13 74; f32[2] 2 3; f32[2] 0 0");
+    check(&mut session, "n i64[] 0; x f32[2] 1 2", "f32[2] 1 2; f32[2] 2 3; f32[2] 1 2");
+}
+
+/// The host works out such a counter too, and the device must still have it.
+fn a_loop_may_count_in_a_state(options: Options) {
+    let body = "input i i64[]; input c bool[]; input k i64[]; input s f32[2]; const two i64[] 2
+        next = Add k two; more = Less next limit; f = Cast next to=1; t = Add s f; output more next t";
+    let main = "input limit i64[]; input x f32[2]; const zero i64[] 0; go = Less zero limit
+        count y = Loop _ go zero x; output count y";
+    let mut session = start(&Sketch::new(17, main).subgraph("body", body), &options);
+    check(&mut session, "limit i64[] 7; x f32[2] 1 2", "i64[] 8; f32[2] 21 22");
+    // So many trips that each set of buffers gets a graph of its own.
+    check(&mut session, "limit i64[] 200; x f32[2] 1 2", "i64[] 200; f32[2] 10101 10102");
+    check(&mut session, "limit i64[] 1; x f32[2] 1 2", "i64[] 2; f32[2] 3 4");
 }
 
 fn loops_and_branches_nest_and_capture(options: Options) {
