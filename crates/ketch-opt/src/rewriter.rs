@@ -157,7 +157,7 @@ impl<'a> Rewriter<'a> {
     }
 
     /// Builds nodes that come from `origin`, not from the node being copied.
-    pub(crate) fn with_origin<T>(&mut self, origin: &Origin, build: impl FnOnce(&mut Self) -> T) -> T {
+    pub fn with_origin<T>(&mut self, origin: &Origin, build: impl FnOnce(&mut Self) -> T) -> T {
         let outer = self.set_origin(origin.clone());
         let built = build(self);
         self.set_origin(outer);

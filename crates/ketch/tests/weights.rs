@@ -71,9 +71,9 @@ fn alone() -> MutexGuard<'static, ()> {
 /// batch norm scales, merged ones, transposed ones and 4-bit codes.
 fn sketch(width: usize) -> Sketch {
     let (wide, blocks, columns) = (9 * width, width / 32, 54 * width);
-    let (channels, filters) = (width / 8, 8 * width);
+    let (channels, filters) = (width / 4, 4 * width);
     let text = format!(
-        "input x f32[n,{width}]; const shape i64[4] 1 {channels} 4 -1
+        "input x f32[n,{width}]; const shape i64[4] 1 {channels} 2 -1
         t = Transpose x; image = Reshape t shape; c = Conv image filters pads=[1,1,1,1]
         normalized = BatchNormalization c gain shift shift variance
         q = MatMul x wq; k = MatMul x wk; v = MatMul x wv; qk = Mul q k; merged = Add qk v

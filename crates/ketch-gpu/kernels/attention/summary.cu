@@ -5,49 +5,56 @@
 #include "attention/summary_cells.cuh"
 #include "config"
 
-// Neighbouring threads take a cell's queries.
-constexpr u32 CELLS_AT_ONCE = THREADS / CELL_QUERIES;
+// A set of lanes takes a cell. Neighbours share a query, so that they read one line of a stored bias.
+constexpr u32 KEY_LANES = 8, QUERY_LANES = 4, SET_LANES = KEY_LANES * QUERY_LANES, SETS = THREADS / SET_LANES;
+constexpr u32 OWN_QUERIES = CELL_QUERIES / QUERY_LANES, CELL_VECTORS = CELL_KEYS / WIDTH;
 
-static_assert(CELL_KEYS % WIDTH == 0 && LANES % CELL_QUERIES == 0, "a cell is whole vectors, and lies in one warp");
-static_assert(THREADS * sizeof(float) <= SHARED_BYTES, "each thread's peak fits");
+static_assert(CELL_KEYS % (WIDTH * KEY_LANES) == 0 && LANES % SET_LANES == 0, "a cell is whole vectors, and lies in one warp");
+static_assert(SETS * CELL_QUERIES * sizeof(float) <= SHARED_BYTES, "each set's peaks fit");
 
-template <class Combine> DEVICE float across_queries(float value, Combine combine) {
-    UNROLL for (u32 apart = 1; apart < CELL_QUERIES; apart *= 2) value = combine(value, shuffle_xor(value, apart));
+template <u32 COUNT> DEVICE float highest_of_lanes(float value) {
+    UNROLL for (u32 apart = 1; apart < COUNT; apart *= 2) value = greater(value, shuffle_xor(value, apart));
     return value;
 }
 
 KERNEL(THREADS, 1) void attention_summary(const Arguments args) {
     release_next_kernel();
     const Offset strips = (args.queries + CELL_QUERIES - 1) / CELL_QUERIES, cells = cells_of(args.keys);
+    const u32 set = thread_index() / SET_LANES, key_lane = thread_index() % KEY_LANES;
+    const u32 first_query = thread_index() / KEY_LANES % QUERY_LANES * OWN_QUERIES;
     // Past the edges it looks at the last query, cell or vector again, which changes nothing.
-    const Offset query = lesser<Offset>(block_x() % strips * CELL_QUERIES + thread_index() % CELL_QUERIES, args.queries - 1);
-    const auto highest_of = [](float a, float b) { return greater(a, b); };
+    const auto query = [&](u32 own) { return lesser<Offset>(block_x() % strips * CELL_QUERIES + first_query + own, args.queries - 1); };
     wait_for_previous_kernel();
 
-    float peak = MINUS_INFINITY;
-    NO_UNROLL for (Offset first = 0; first < cells; first += CELLS_AT_ONCE) {
-        const Offset cell = first + thread_index() / CELL_QUERIES;
+    float peaks[OWN_QUERIES];
+    EACH(OWN_QUERIES) peaks[e] = MINUS_INFINITY;
+    NO_UNROLL for (Offset first = 0; first < cells; first += SETS) {
+        const Offset cell = first + set;
         float highest = MINUS_INFINITY, changes = 0;
-        _Pragma("unroll 8") for (u32 vector = 0; vector < CELL_KEYS / WIDTH; vector++) {
-            Bias bias;
-            float values[(1 + REPLACES) * WIDTH];
-            bias.locate(args, block_x() / strips, query, lesser<Offset>(cell * (CELL_KEYS / WIDTH) + vector, args.keys / WIDTH - 1));
-            bias.fetch(args);
-            bias.evaluate(args, values);
-            EACH(WIDTH) {
-                highest = greater(highest, values[e]);
-                if (values[e] != 0 || (REPLACES && values[REPLACES * WIDTH + e] == 0)) changes = 1;
+        NO_UNROLL for (u32 vector = key_lane; vector < CELL_VECTORS; vector += KEY_LANES) {
+            Bias biases[OWN_QUERIES];
+            EACH(OWN_QUERIES) biases[e].locate(args, block_x() / strips, query(e), lesser<Offset>(cell * CELL_VECTORS + vector, args.keys / WIDTH - 1));
+            EACH(OWN_QUERIES) biases[e].fetch(args);
+            UNROLL for (u32 own = 0; own < OWN_QUERIES; own++) {
+                float values[(1 + REPLACES) * WIDTH], peak = MINUS_INFINITY;
+                biases[own].evaluate(args, values);
+                EACH(WIDTH) {
+                    peak = greater(peak, values[e]);
+                    if (values[e] != 0 || (REPLACES && values[REPLACES * WIDTH + e] == 0)) changes = 1;
+                }
+                highest = greater(highest, peak), peaks[own] = greater(peaks[own], peak);
             }
         }
-        peak = greater(peak, highest);
-        const float facts[2] = {across_queries(highest, highest_of), across_queries(changes, highest_of)};
-        if (cell < cells && thread_index() % CELL_QUERIES == 0) store_pack<2>(args.summary + place_of_cell(args.keys, block_x(), cell), facts);
+        const float facts[2] = {highest_of_lanes<SET_LANES>(highest), highest_of_lanes<SET_LANES>(changes)};
+        if (cell < cells && thread_index() % SET_LANES == 0) store_pack<2>(args.summary + place_of_cell(args.keys, block_x(), cell), facts);
     }
 
-    float* peaks = (float*)shared_memory();
-    peaks[thread_index()] = peak;
+    float* set_peaks = (float*)shared_memory();
+    EACH(OWN_QUERIES) peaks[e] = highest_of_lanes<KEY_LANES>(peaks[e]);
+    if (key_lane == 0) EACH(OWN_QUERIES) set_peaks[set * CELL_QUERIES + first_query + e] = peaks[e];
     sync_block();
-    EACH(CELLS_AT_ONCE) peak = greater(peak, peaks[e * CELL_QUERIES + thread_index() % CELL_QUERIES]);
-    const float floor[2] = {across_queries(peak, [](float a, float b) { return lesser(a, b); }), 0};
+    float peak = MINUS_INFINITY;
+    EACH(SETS) peak = greater(peak, set_peaks[e * CELL_QUERIES + thread_index() % CELL_QUERIES]);
+    const float floor[2] = {-highest_of_lanes<CELL_QUERIES>(-peak), 0};
     if (thread_index() == 0) store_pack<2>(args.summary + place_of_cell(args.keys, block_x(), cells), floor);
 }

@@ -12,17 +12,19 @@ KERNEL(THREADS, 1) void sort_merge(const Arguments args) {
     const Offset row = slot / args.old_kept / args.runs, own = slot / args.old_kept % args.runs;
     const Offset searched = own / FAN * FAN + thread_index() % FAN;
     const auto size_of = [&](Offset run) { return run < args.runs ? lesser<Offset>(args.old_kept, args.length - run * SPAN) : 0; };
-    const auto entry_at = [&](Offset at) { return Entry{args.old_positions[at], args.old_keys[at]}; };
     const bool active = row < args.rows && slot % args.old_kept < size_of(own);
     wait_for_previous_kernel();
 
     Entry entry = {};
     Offset rank = 0;
     if (active) {
-        entry = entry_at(slot);
-        for (Offset end = size_of(searched); rank < end;) {
+        entry = {args.old_positions[slot], args.old_keys[slot]};
+        if (searched == own) rank = slot % args.old_kept;
+        // An earlier run has earlier positions, so keys alone decide.
+        for (Offset end = searched == own ? 0 : size_of(searched); rank < end;) {
             const Offset middle = rank + (end - rank) / 2;
-            if (entry_at((row * args.runs + searched) * args.old_kept + middle).precedes(entry)) rank = middle + 1;
+            const Key key = args.old_keys[(row * args.runs + searched) * args.old_kept + middle];
+            if (key < entry.key || (key == entry.key && searched < own)) rank = middle + 1;
             else end = middle;
         }
     }

@@ -11,9 +11,9 @@ use crate::plan::{BufferKind, Cost, Region, Step};
 /// A row of up to twice this is sorted by one block. A longer one is cut into runs of this length.
 const SPAN: usize = 512;
 const THREADS: usize = 128;
-/// A wide merge saves launches, but searches more. It is used while that takes at most this many threads for each
-/// multiprocessor.
-const WIDE_MERGE_THREADS: usize = 8192;
+/// A wide merge saves launches, but searches more. It is as wide as this many threads for each
+/// multiprocessor allow.
+const WIDE_MERGE_THREADS: usize = 768;
 const SMALL_FAN: usize = 4;
 
 kernel_config! {
@@ -91,13 +91,7 @@ impl Codegen<'_> {
             dtypes: [unsigned(operand.dtype.bytes() == 8), unsigned(self.memory.needs_wide_offsets())],
         };
         let length = planned(&sort.length);
-        // Longer runs take longer, unless they spare a merge.
-        let is_one_merge = length.div_ceil(2 * SPAN) <= self.memory.settings.gpu.lanes;
-        let span = match () {
-            () if length <= 2 * SPAN => length.next_power_of_two(),
-            () if is_one_merge && length.div_ceil(SPAN) > self.memory.settings.gpu.lanes => 2 * SPAN,
-            () => SPAN,
-        };
+        let span = if length <= 2 * SPAN { length.next_power_of_two() } else { SPAN };
         let mut runs = self.runs(&sort, span);
         let mut step = self.sort_runs(&sort, descending, &runs);
         while let Some(regions) = runs.regions {
@@ -105,8 +99,8 @@ impl Codegen<'_> {
             let settings = self.memory.settings;
             let entries = (&sort.rows * &runs.count * &runs.kept).hint() as usize;
             let widest = (runs.count.hint() as usize).next_power_of_two().min(settings.gpu.lanes);
-            let is_small = entries * widest <= WIDE_MERGE_THREADS * settings.multiprocessors();
-            let merged = self.runs(&sort, runs.span * if is_small { widest } else { widest.min(SMALL_FAN) });
+            let affordable = (WIDE_MERGE_THREADS * settings.multiprocessors() / entries.max(1)).max(SMALL_FAN);
+            let merged = self.runs(&sort, runs.span * widest.min(1 << affordable.ilog2()));
             step = self.merge_runs(&sort, (&runs, regions), &merged);
             runs = merged;
         }

@@ -1,6 +1,8 @@
 //! Lists the tiles that a GEMM could have.
 
-use super::gemm_tile::{FLUSH_K_TILES, GemmProblem, Instruction, MBARRIER_BYTES, Method, TileConfig};
+use super::gemm_tile::{
+    FLUSH_K_TILES, GemmProblem, Instruction, MBARRIER_BYTES, MOST_UNROLLED_COMPUTED, Method, TileConfig,
+};
 use super::halo::HaloSizes;
 use crate::settings::Settings;
 
@@ -278,7 +280,7 @@ impl GemmProblem {
         let dividing = |most: usize| (1..=most).rev().find(|count| own.is_multiple_of(*count)).unwrap_or(1);
         // The first stages' loads are unrolled, and computed ones are long.
         let longest = match self.method {
-            _ if is_synchronous => 4,
+            _ if is_synchronous => MOST_UNROLLED_COMPUTED,
             Method::Direct => 24,
             Method::Split => 12,
             Method::Simt => 4,

@@ -122,6 +122,9 @@ pub const MBARRIER_BYTES: usize = 8;
 /// Split float32 flushes its sums after so many K tiles, which are 256 terms. They have shrunk by 7e-7 by then.
 pub const FLUSH_K_TILES: usize = 8;
 
+/// The K tiles whose loads are unrolled if they are computed, which makes them long.
+pub const MOST_UNROLLED_COMPUTED: usize = 4;
+
 impl TileConfig {
     /// The threads that multiply.
     pub fn consumers(&self) -> usize {

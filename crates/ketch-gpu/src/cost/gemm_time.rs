@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::gemm_costs::GemmCosts;
-use super::gemm_tile::{GemmProblem, Instruction, Method, TileConfig, Transform};
+use super::gemm_tile::{GemmProblem, Instruction, MOST_UNROLLED_COMPUTED, Method, TileConfig, Transform};
 use crate::settings::Settings;
 use crate::weights::K_TILE_ROW_BYTES;
 
@@ -117,12 +117,14 @@ impl GemmProblem {
 
     /// Moving operands into shared memory.
     fn loading(&self, tile: &TileConfig, load: &Load, costs: &GemmCosts) -> f64 {
+        // Where each thread has one row and the loop is unrolled, its taps' offsets are constants.
+        let has_constant_taps = !self.has_window || self.k_tiles <= MOST_UNROLLED_COMPUTED;
         let row = match self.computed_width {
             Some(_) if let Some(halo) = self.halo => {
                 8.0 * (costs.halo_addresses + costs.halo_instruction * halo.instructions as f64)
             }
             None if self.halo.is_some() => costs.halo_row,
-            Some(1) if tile.loading_threads() == tile.m => costs.computed_row,
+            Some(1) if tile.loading_threads() == tile.m && has_constant_taps => costs.computed_row,
             Some(width) => costs.computed_row + costs.computed_row_addresses / width as f64,
             None if tile.uses_tma(self) => costs.tma_row,
             None => costs.copied_row + if self.has_window { costs.copied_row_window } else { 0.0 },

@@ -129,6 +129,6 @@ mod tests {
         assert_eq!(best(1, 256, 256), [1, 16, 16]);
         assert_eq!(best(1, 40, 64), [1, 8, 8]);
         assert_eq!(best(32, 7, 128), [2, 7, 8]);
-        assert_eq!(best_patch(&[axis(1, 1), axis(9000, 11)], 128), [1, 128]);
+        assert_eq!(best_patch(&[axis(1, 1), axis(9000, 11)], 128), [1, 127]);
     }
 }

@@ -113,7 +113,7 @@ impl Instance {
             && (!ports || self.bounce.start(port_bytes).is_some());
         if !has_room {
             self.wait()?;
-            self.parked.iter_mut().chain([&mut self.current]).for_each(Replay::forget_targets);
+            self.parked.iter_mut().chain([&mut self.current]).for_each(|replay| replay.target = Target::Unknown);
         }
         let (device, budget) = (self.current.program.device(), &self.current.program.0.budget);
         Ok(Starts {
@@ -235,7 +235,7 @@ impl Instance {
         let slice = |place: &Place| if let Place::InPlace(slice) = *place { Some(slice) } else { None };
         let slices: Vec<_> = places.iter().map(slice).collect();
         let starts = self.reserve(slices.contains(&None))?;
-        if !self.current.turn_to(&slices) {
+        if !matches!(&self.current.target, Target::Callers(current) if *current == slices) {
             binding::check(&self.current, &slices)?;
             let mut bindings = self.current.bindings(&starts);
             for (port, slice) in ports().zip(&slices).filter_map(|(port, slice)| Some((port, (*slice)?))) {

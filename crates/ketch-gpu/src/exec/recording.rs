@@ -90,6 +90,7 @@ impl Recording {
     pub fn point_at(&mut self, program: &Program, bindings: Bindings) -> Result<()> {
         let (plan, before) = (program.plan(), std::mem::take(&mut self.bindings));
         let moves = |step: usize| differs(&plan.steps[step], &before, &bindings);
+        tracing::trace!("changing {} steps of a graph", (0..plan.steps.len()).filter(|&step| moves(step)).count());
         for stretch in &mut self.stretches {
             if stretch.steps.iter().any(|&(step, node)| node.is_none() && moves(step)) {
                 stretch.capture(program, &bindings)?;

@@ -107,31 +107,8 @@ impl Replay {
             self.placement = self.program.layout().resized(&capacity)?.placement;
             self.capacity = capacity;
         }
-        (self.sizes, self.bytes) = (sizes.clone(), bytes);
-        self.forget_targets();
+        (self.sizes, self.bytes, self.target) = (sizes.clone(), bytes, Target::Unknown);
         Ok(())
-    }
-
-    /// Notes that sizes or the instance's memory have changed.
-    pub fn forget_targets(&mut self) {
-        (self.target, self.rotation) = (Target::Unknown, Rotation::default());
-    }
-
-    /// Whether a recording points at these, after taking the one that was kept for them, if any.
-    pub fn turn_to(&mut self, slices: &Slices) -> bool {
-        if matches!(&self.target, Target::Callers(current) if current == slices) {
-            return true;
-        }
-        let Some(recording) = self.rotation.take(slices) else { return false };
-        self.set_aside();
-        (self.recording, self.target) = (Some(recording), Target::Callers(slices.clone()));
-        true
-    }
-
-    fn set_aside(&mut self) {
-        if let Target::Callers(slices) = std::mem::replace(&mut self.target, Target::Unknown) {
-            self.recording.take().into_iter().for_each(|recording| self.rotation.keep(slices.clone(), recording));
-        }
     }
 
     /// With the instance's own inputs and outputs.
@@ -151,10 +128,8 @@ impl Replay {
 
     /// Captures the graph, or changes it.
     pub fn point_at(&mut self, target: Target, bindings: Bindings) -> Result<()> {
-        if matches!(&target, Target::Callers(slices) if self.rotation.deserves_its_own(slices)) {
-            self.set_aside();
-        }
         self.target = Target::Unknown;
+        self.rotation.turn_to(if let Target::Callers(slices) = &target { slices } else { &[] }, &mut self.recording);
         match &mut self.recording {
             Some(recording) => recording.point_at(&self.program, bindings)?,
             None => self.recording = Some(Recording::capture(&self.program, bindings)?),

@@ -1,6 +1,7 @@
 //! Keeps a recording for each of a few sets of buffers that take turns, as a loop's states and double buffers do.
 //!
-//! Changing a graph's launches can take the host longer than a short run takes the GPU.
+//! Changing a graph's launches can take the host longer than a short run takes the GPU. Any recording serves any buffers
+//! once it is changed, so this only finds the one that needs least.
 
 use std::collections::VecDeque;
 
@@ -16,35 +17,41 @@ const RETURNS: usize = 6;
 const LATEST: usize = RETURNS * (MOST_KEPT + 1);
 
 pub struct Rotation<T> {
-    kept: Vec<(Slices, T)>,
-    /// The sets that a recording was changed for.
+    /// The set that the recording in use was last pointed at.
+    current: Slices,
+    /// The others, with the one that was used longest ago first.
+    kept: VecDeque<(Slices, T)>,
+    /// The sets that found no recording of their own.
     latest: VecDeque<Slices>,
 }
 
 impl<T> Default for Rotation<T> {
     fn default() -> Self {
-        Self { kept: Vec::new(), latest: VecDeque::new() }
+        Self { current: Slices::new(), kept: VecDeque::new(), latest: VecDeque::new() }
     }
 }
 
 impl<T> Rotation<T> {
-    pub fn take(&mut self, slices: &Slices) -> Option<T> {
-        self.kept.iter().position(|(own, _)| own == slices).map(|position| self.kept.remove(position).1)
+    /// Leaves the recording to change for this set in `in_use`, or none if a new one is to be captured.
+    pub fn turn_to(&mut self, slices: &[Option<DeviceSlice>], in_use: &mut Option<T>) {
+        if self.current == slices {
+            return;
+        }
+        let former = std::mem::replace(&mut self.current, slices.to_vec());
+        let own = self.kept.iter().position(|(other, _)| other == slices).and_then(|at| self.kept.remove(at));
+        if own.is_some() || self.keeps_returning() {
+            let set_aside = std::mem::replace(in_use, own.map(|(_, recording)| recording));
+            self.kept.extend(set_aside.map(|recording| (former, recording)));
+            self.kept.drain(..self.kept.len().saturating_sub(MOST_KEPT));
+        }
     }
 
-    /// If there are too many, the one that was used longest ago goes.
-    pub fn keep(&mut self, slices: Slices, recording: T) {
-        self.kept.push((slices, recording));
-        self.kept.drain(..self.kept.len().saturating_sub(MOST_KEPT));
-    }
-
-    /// Notes that a set has no recording, and says whether to make it one rather than change another's.
-    pub fn deserves_its_own(&mut self, slices: &Slices) -> bool {
+    fn keeps_returning(&mut self) -> bool {
         self.latest.drain(..self.latest.len().saturating_sub(LATEST - 1));
-        self.latest.push_back(slices.clone());
-        let deserves = self.latest.iter().filter(|&other| other == slices).count() >= RETURNS;
-        self.latest.retain(|other| !deserves || other != slices);
-        deserves
+        self.latest.push_back(self.current.clone());
+        let does = self.latest.iter().filter(|&other| *other == self.current).count() >= RETURNS;
+        self.latest.retain(|other| !does || *other != self.current);
+        does
     }
 }
 
@@ -54,22 +61,19 @@ mod tests {
 
     /// The captures and the changes over 600 runs on so many sets in turn.
     fn work(sets: usize) -> (usize, usize) {
-        let set = |run: usize| vec![Some(DeviceSlice { address: 256 * (run % sets), bytes: 4 })];
-        let (mut rotation, mut captures, mut changes) = (Rotation::default(), 0, 0);
-        for run in 1..600 {
-            let is_kept = rotation.take(&set(run)).is_some();
-            let captures_now = !is_kept && rotation.deserves_its_own(&set(run));
-            if is_kept || captures_now {
-                rotation.keep(set(run - 1), ());
+        let (mut rotation, mut in_use, mut captures, mut changes) = (Rotation::default(), None, 0, 0);
+        for address in (0..sets).cycle().take(600) {
+            rotation.turn_to(&[Some(DeviceSlice { address, bytes: 1 })], &mut in_use);
+            match in_use.replace(address) {
+                None => captures += 1,
+                Some(before) => changes += usize::from(before != address),
             }
-            captures += usize::from(captures_now);
-            changes += usize::from(!is_kept && !captures_now);
         }
         (captures, changes)
     }
 
     #[test]
-    fn a_few_sets_soon_need_no_change_and_many_are_never_captured() {
-        assert_eq!([2, 3, 4, 5].map(work), [(1, 10), (2, 15), (3, 20), (0, 599)]);
+    fn a_few_sets_soon_need_no_change_and_many_share_one_recording() {
+        assert_eq!([1, 2, 3, 4, 5].map(work), [(1, 0), (2, 9), (3, 14), (4, 19), (1, 599)]);
     }
 }

@@ -37,8 +37,17 @@ pub fn with_channels_last(r: &mut Rewriter, old: &Graph, norm: Value) -> Rewritt
     graph.reshape(y, grouped.clone()).map(Some)
 }
 
-/// A reshape that undoes the one before it, as the model's own does after such a norm.
-pub fn without_round_trip(r: &Rewriter, operand: Value, shape: &Shape) -> Option<Value> {
-    let original = *r[operand].inputs.first().filter(|_| r[operand].op == Op::Reshape)?;
-    (r.shape(original) == shape).then_some(original)
+/// A reshape that undoes the one before it, as the model's own does after such a norm. Exporters apply one number in between.
+pub fn without_round_trip(r: &mut Rewriter, operand: Value, shape: &Shape) -> Rewritten {
+    let original = |r: &Rewriter, value: Value| {
+        r[value].inputs.first().copied().filter(|&x| r[value].op == Op::Reshape && r.shape(x) == shape)
+    };
+    let node = r[operand].clone();
+    let (Op::Binary(binary), &[x, number]) = (node.op, &node.inputs[..]) else { return Ok(original(r, operand)) };
+    let stored = if r[number].op == Op::Broadcast { r[number].inputs[0] } else { number };
+    let (Some(x), true) = (original(r, x), r.shape(stored).count() == 1) else { return Ok(None) };
+    r.with_origin(&node.origin, |r| {
+        let number = r.graph_mut().reshape(stored, Shape::default().with_rank(shape.len()))?;
+        r.graph_mut().binary(binary, x, number).map(Some)
+    })
 }

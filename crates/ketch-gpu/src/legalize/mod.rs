@@ -71,7 +71,7 @@ fn replacement(r: &mut Rewriter, old: &Graph, value: Value, settings: &Settings)
             deferred_norm::with_norm_deferred(r, old, value)
         }
         Op::Normalize { .. } => group_norm::with_channels_last(r, old, value),
-        Op::Reshape => Ok(group_norm::without_round_trip(r, inputs[0], &node.ty.shape)),
+        Op::Reshape => group_norm::without_round_trip(r, inputs[0], &node.ty.shape),
         Op::Gather(_) => with_narrow_tables(r, node, inputs),
         Op::ArgSort { axis, descending: true } => top_k::among_best_parts(r.graph_mut(), node, inputs[0], axis),
         Op::Reduce(..) | Op::ArgReduce { .. } | Op::Softmax { .. } => {

@@ -22,7 +22,7 @@ on_every_device!(
 );
 
 /// K, the type of a code, the blocks, the shapes of the scales and of the zero points, and whether K is the second axis.
-pub type Format = (usize, &'static str, &'static str, &'static str, &'static str, bool);
+type Format = (usize, &'static str, &'static str, &'static str, &'static str, bool);
 
 const FORMATS: &[Format] = &[
     (1120, "u8", "blocks=(axis=0 size=32)", "[35,100]", "[35,100]", false),
@@ -70,12 +70,8 @@ fn filled(text: &str, factor: f32) -> Case {
     })
 }
 
-pub fn product_in_format(rows: usize, format: Format) -> Case {
-    filled(&text(&rows.to_string(), format), 1.0)
-}
-
 pub fn packed_product(rows: usize) -> Case {
-    product_in_format(rows, FORMATS[0])
+    filled(&text(&rows.to_string(), FORMATS[0]), 1.0)
 }
 
 fn in_precision(case: &Case, precision: Precision) -> Case {
@@ -98,7 +94,7 @@ fn every_format_is_right_for_any_rows(device: &Device) {
         .enumerate()
         .flat_map(|format| [1, 7, 70].into_iter().enumerate().map(move |rows| (format, rows)));
     all.collect::<Vec<_>>().into_par_iter().for_each(|((first, &format), (second, rows))| {
-        let case = product_in_format(rows, format);
+        let case = filled(&text(&rows.to_string(), format), 1.0);
         let tried =
             precisions.iter().enumerate().filter(|(third, _)| is_real(device) || (first + second + third) % 2 == 0);
         tried.for_each(|(_, &precision)| check(device, &case, precision));

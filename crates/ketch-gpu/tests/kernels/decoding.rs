@@ -16,16 +16,22 @@ on_every_device!(
     caches_change_in_place
 );
 
-/// `%name` is `[96,88]`, from two codes in each byte and a scale for every 32 rows.
-fn packed_weights(name: &str) -> String {
-    let text = r#"%N0 = input "wN" : packed[48,88]
-                  %N1 = unpack %N0 axis=0 bits=4 : u8[96,88]
-                  %N2 = input "wN scales" : f32[3,88]
-                  %N = dequantize %N1, %zero, %N2 blocks=(axis=0 size=32) : f32[96,88]"#;
-    text.replace('N', name)
+/// `%name` is `[96,88]`, from two codes in each byte and a scale for each block of rows.
+fn packed_weights(name: &str, block: usize) -> String {
+    let blocks = 96 / block;
+    format!(
+        r#"%{name}0 = input "w{name}" : packed[48,88]
+           %{name}1 = unpack %{name}0 axis=0 bits=4 : u8[96,88]
+           %{name}2 = input "w{name} scales" : f32[{blocks},88]
+           %{name} = dequantize %{name}1, %zero, %{name}2 blocks=(axis=0 size={block}) : f32[96,88]"#
+    )
 }
 
 pub fn gated_layer(steps: usize) -> Case {
+    gated_layer_in_blocks(steps, 32)
+}
+
+pub fn gated_layer_in_blocks(steps: usize, block: usize) -> Case {
     let text = format!(
         r#"%zero = constant [0] : u8[1,1]
            {}
@@ -39,8 +45,8 @@ pub fn gated_layer(steps: usize) -> Case {
            %b = matmul %h, %up : f32[1,{steps},88]
            %y = mul %s, %b : f32[1,{steps},88]
            output "y" = %y"#,
-        packed_weights("gate"),
-        packed_weights("up")
+        packed_weights("gate", block),
+        packed_weights("up", block)
     );
     let mut random = fastrand::Rng::with_seed(1);
     Case::with_inputs(&text, |_, ty| match ty.dtype {

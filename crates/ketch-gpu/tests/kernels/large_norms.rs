@@ -90,3 +90,17 @@ fn a_group_norm_between_convolutions_keeps_their_layout() {
         assert!(source.contains("CHANNELS = 24"));
     }
 }
+
+/// InstanceNormalization adds its own bias of zeros, which a model in float16 keeps.
+#[test]
+fn a_number_applied_to_the_groups_does_not_undo_that() {
+    let (device, grouped) = (Device::sim(Default::default()), "f32[2,6,17420]");
+    let added = format!(
+        "%number = constant [0.5] : f32[1,1,1]\n%all = broadcast %number : {grouped}
+        %less = sub %n, %all : {grouped}\n%b = reshape %less"
+    );
+    let case = layer(&group_norm(6, [65, 67]).replace("%b = reshape %n", &added));
+    let legal = ketch_gpu::legalized(&case.graph, &settings(&device, Precision::F32)).unwrap();
+    assert!(!legal.to_string().contains(grouped), "{legal}");
+    case.check(|case| ketch_cpu::reference::run(&legal, &case.inputs));
+}

@@ -11,7 +11,7 @@ use ketch_ir::{DType, Graph};
 use ketch_testing::{Case, Recipe, recurrent_layers};
 
 use crate::codes::packed_product;
-use crate::decoding::{caches, gated_layer, plain_attentions};
+use crate::decoding::{caches, gated_layer, gated_layer_in_blocks, plain_attentions};
 use crate::float32::{ATTENTION, DOUBLES, PRODUCT};
 use crate::folded_norms::post_norm_block;
 use crate::halos::halo_layers;
@@ -31,7 +31,7 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
     let random = (0..8).map(|seed| Case::random(seed, &Recipe::default()));
     let others = integer_layers()
         .into_iter()
-        .chain([quantized_network(), gated_layer(1), gated_layer(21), caches(1), caches(5)])
+        .chain([quantized_network(), gated_layer(1), gated_layer_in_blocks(21, 16), caches(1), caches(5)])
         .chain(plain_attentions())
         .chain(varying_layers())
         .chain(recurrent_layers())

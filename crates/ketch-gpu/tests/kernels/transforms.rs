@@ -7,7 +7,7 @@ use ketch_ir::DType;
 use ketch_testing::Case;
 use rayon::prelude::*;
 
-use crate::codes::product_in_format;
+use crate::decoding::gated_layer_in_blocks;
 use crate::layers::layer;
 use crate::{last_step, run_plan, settings};
 
@@ -98,8 +98,7 @@ fn a_is_transformed(device: &Device) {
 
 fn b_is_transformed(device: &Device) {
     // Blocks of 16 are too short for the kernels that are made for codes.
-    let short_blocks = (96, "u8", "blocks=(axis=1 size=16)", "[100,6]", "[1,1]", true);
-    check(device, product_in_format(20, short_blocks), "B transformed");
+    check(device, gated_layer_in_blocks(20, 16), "B transformed");
     check(device, layer(BOTH), "both transformed");
 }
 

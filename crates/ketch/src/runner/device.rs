@@ -119,6 +119,7 @@ impl DeviceMachine<'_> {
 
     pub(crate) fn download(&self, tensor: &Held<Resident>) -> Result<Tensor> {
         let download = |resident: &Resident| {
+            tracing::trace!("waiting to read {}", tensor.ty());
             let mut copy = Tensor::zeros(tensor.dtype, &tensor.shape).lift()?;
             // SAFETY: both sides hold the whole tensor, and outlive the wait.
             let copied =

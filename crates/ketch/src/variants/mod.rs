@@ -33,6 +33,8 @@ pub(crate) struct Variant {
     /// The sizes that it was built for.
     pub(crate) hints: Sizes,
     guards: Vec<Guard>,
+    /// Whether one for other sizes could be quicker. On a GPU it cannot if its symbols only count, as a loop's do.
+    may_improve: bool,
     /// That of the promotions which it was compiled with.
     generation: usize,
     /// When it was last used, by its engine's clock. One that was prepared is never forgotten.
@@ -169,7 +171,7 @@ impl Variants {
             return Ok((Chosen(variant), sizes));
         };
         variant.used.fetch_max(self.clock.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
-        if !sizes.0.is_empty() && variant.executable.is_some() {
+        if !sizes.0.is_empty() && variant.may_improve {
             let is_on_gpu = matches!(self.backend, Backend::Gpu(_));
             // Only a GPU's tiles depend on the sizes that a variant was built for.
             let (address, tiled_for) = (Arc::as_ptr(&variant) as usize, is_on_gpu.then_some(&variant.hints));
@@ -202,7 +204,11 @@ impl Variants {
         // Only now has every pass said what it assumes.
         let (hints, guards, used) = (Sizes::hinted(&scope), scope.guards(), self.clock.load(Ordering::Relaxed).into());
         tracing::trace!("assuming {}", guards.iter().map(Guard::to_string).collect::<Vec<_>>().join(", "));
-        let variant = Arc::new(Variant { segment, executable, hints, guards, generation, used });
+        let may_improve = match &executable {
+            Some(Executable::Gpu(program)) => program.plan().buffers.iter().any(|buffer| buffer.varying.is_some()),
+            other => other.is_some(),
+        };
+        let variant = Arc::new(Variant { segment, executable, hints, guards, may_improve, generation, used });
 
         let mut shelves = self.shelves();
         let Shelf { variants, history, .. } = shelves.entry(site.clone()).or_default();

@@ -7,7 +7,7 @@ use super::halo::Halo;
 use super::supply::{Supply, chunk_of};
 use super::{Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
-use crate::cost::gemm_tile::{FLUSH_K_TILES, GemmProblem, Instruction, Method, TileConfig};
+use crate::cost::gemm_tile::{FLUSH_K_TILES, GemmProblem, Instruction, MOST_UNROLLED_COMPUTED, Method, TileConfig};
 use crate::cost::halo::HaloSizes;
 use crate::cost::measurement::Tiling;
 use crate::emit::{Geometry, Include, KernelBuilder, Nested, Pointer, Predicate, Type, WgmmaColumns};
@@ -211,7 +211,7 @@ impl Prepared<'_> {
                 consumer_registers,
                 most_unrolled: match problem.computed_width {
                     _ if problem.a_suits_tma => 1,
-                    Some(_) => 4,
+                    Some(_) => MOST_UNROLLED_COMPUTED,
                     None => 9,
                 },
             };
