@@ -31,7 +31,7 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
     let random = (0..8).map(|seed| Case::random(seed, &Recipe::default()));
     let others = integer_layers()
         .into_iter()
-        .chain([quantized_network(), gated_layer(1), gated_layer_in_blocks(21, 16), caches(1), caches(5)])
+        .chain([quantized_network(), gated_layer(1), gated_layer_in_blocks(21, 96), caches(1), caches(5)])
         .chain(plain_attentions())
         .chain(varying_layers())
         .chain(recurrent_layers())

@@ -97,8 +97,8 @@ fn a_is_transformed(device: &Device) {
 }
 
 fn b_is_transformed(device: &Device) {
-    // Blocks of 16 are too short for the kernels that are made for codes.
-    check(device, gated_layer_in_blocks(20, 16), "B transformed");
+    // The kernels that are made for codes take no such block.
+    check(device, gated_layer_in_blocks(20, 96), "B transformed");
     check(device, layer(BOTH), "both transformed");
 }
 
