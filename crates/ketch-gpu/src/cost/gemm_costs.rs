@@ -64,8 +64,8 @@ costs! {
     thread_transform: 2.0,
 
     /// For each column of 4-bit codes in a K tile: a multiprocessor's share of unpacking it, and the wait in one of 128 threads.
-    code_column: 0.846,
-    thread_code_column: 4.75,
+    code_column: 1.3,
+    thread_code_column: 2.6,
 
     // A halo's.
     /// For each instruction that computes a chunk of it, and for the chunk's addresses, in a multiprocessor's share.

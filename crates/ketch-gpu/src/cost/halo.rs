@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::emit::CHUNK_BYTES;
-use crate::weights::K_TILE_ROW_BYTES;
+use crate::weights::{CHUNK_BYTES, K_TILE_ROW_BYTES};
 
 const K_TILE_CHUNKS: usize = K_TILE_ROW_BYTES / CHUNK_BYTES;
 /// The rows that `ldmatrix` reads at once. They are in different banks if they are neighbours.

@@ -7,10 +7,7 @@ use super::tree::{Address, ChunkAddress, Piece, any_varies};
 use crate::index::views::operand_coordinates;
 use crate::index::{Index, Within};
 use crate::memory::{Location, Place};
-use crate::weights::Packing;
-
-/// What one asynchronous copy moves.
-pub const CHUNK_BYTES: usize = 16;
+use crate::weights::{Packing, chunk_of};
 
 /// An operand of a concatenation or padding: where an element lies in it, and when it does.
 pub struct Part {
@@ -140,7 +137,7 @@ impl KernelBuilder<'_, '_> {
 }
 
 fn as_chunks(pieces: Vec<Piece>, dtype: DType, repeats: usize) -> Option<Vec<Piece>> {
-    let width = CHUNK_BYTES / dtype.bytes();
+    let width = chunk_of(dtype);
     let chunk = |mut piece: Piece| {
         piece.location.offset = piece.location.offset.run_start().filter(|run| run.1 == repeats)?.0;
         let is_aligned = piece.location.dtype == dtype && piece.location.offset.alignment(width) == width;

@@ -14,7 +14,6 @@ mod quantize;
 mod scalar;
 mod tree;
 
-pub use address::CHUNK_BYTES;
 pub use arguments::{Fault, Pointer, TensorMap};
 pub use builder::{Geometry, KernelBuilder};
 pub(crate) use config::kernel_config;

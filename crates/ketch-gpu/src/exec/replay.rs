@@ -9,7 +9,7 @@ use super::Program;
 use super::bounce::Slot;
 use super::launch::Bindings;
 use super::recording::Recording;
-use super::rotation::{Rotation, Slices};
+use super::rotation::Rotation;
 use super::status::Status;
 use crate::Result;
 use crate::plan::{Buffer, BufferKind, Port};
@@ -28,7 +28,7 @@ pub(crate) struct Replay {
     /// None before the first run.
     pub recording: Option<Recording>,
     pub target: Target,
-    rotation: Rotation<Recording>,
+    rotation: Rotation<Option<DeviceSlice>, Recording>,
     pub sizes: Sizes,
     /// By buffer, at those sizes.
     pub bytes: Vec<usize>,
@@ -46,7 +46,8 @@ pub(crate) struct Replay {
 #[derive(PartialEq)]
 pub(crate) enum Target {
     Own,
-    Callers(Slices),
+    /// The inputs', then the outputs'. Without a slice, that one is the instance's own.
+    Callers(Vec<Option<DeviceSlice>>),
     /// It must be pointed again, since sizes or the instance's memory have changed.
     Unknown,
 }

@@ -5,40 +5,35 @@
 
 use std::collections::VecDeque;
 
-use super::DeviceSlice;
-
-/// The inputs', then the outputs'. Without a slice, that one is the instance's own.
-pub type Slices = Vec<Option<DeviceSlice>>;
-
 /// Besides the one in use.
 const MOST_KEPT: usize = 3;
 /// Capturing costs as much as many changes, so a set must come back so often among the latest.
 const RETURNS: usize = 6;
 const LATEST: usize = RETURNS * (MOST_KEPT + 1);
 
-pub struct Rotation<T> {
+pub struct Rotation<Buffer, T> {
     /// The set that the recording in use was last pointed at.
-    current: Slices,
+    current: Vec<Buffer>,
     /// The others, with the one that was used longest ago first.
-    kept: VecDeque<(Slices, T)>,
+    kept: VecDeque<(Vec<Buffer>, T)>,
     /// The sets that found no recording of their own.
-    latest: VecDeque<Slices>,
+    latest: VecDeque<Vec<Buffer>>,
 }
 
-impl<T> Default for Rotation<T> {
+impl<Buffer, T> Default for Rotation<Buffer, T> {
     fn default() -> Self {
-        Self { current: Slices::new(), kept: VecDeque::new(), latest: VecDeque::new() }
+        Self { current: Vec::new(), kept: VecDeque::new(), latest: VecDeque::new() }
     }
 }
 
-impl<T> Rotation<T> {
+impl<Buffer: Clone + PartialEq, T> Rotation<Buffer, T> {
     /// Leaves the recording to change for this set in `in_use`, or none if a new one is to be captured.
-    pub fn turn_to(&mut self, slices: &[Option<DeviceSlice>], in_use: &mut Option<T>) {
-        if self.current == slices {
+    pub fn turn_to(&mut self, set: &[Buffer], in_use: &mut Option<T>) {
+        if self.current == set {
             return;
         }
-        let former = std::mem::replace(&mut self.current, slices.to_vec());
-        let own = self.kept.iter().position(|(other, _)| other == slices).and_then(|at| self.kept.remove(at));
+        let former = std::mem::replace(&mut self.current, set.to_vec());
+        let own = self.kept.iter().position(|(other, _)| other == set).and_then(|at| self.kept.remove(at));
         if own.is_some() || self.keeps_returning() {
             let set_aside = std::mem::replace(in_use, own.map(|(_, recording)| recording));
             self.kept.extend(set_aside.map(|recording| (former, recording)));
@@ -63,7 +58,7 @@ mod tests {
     fn work(sets: usize) -> (usize, usize) {
         let (mut rotation, mut in_use, mut captures, mut changes) = (Rotation::default(), None, 0, 0);
         for address in (0..sets).cycle().take(600) {
-            rotation.turn_to(&[Some(DeviceSlice { address, bytes: 1 })], &mut in_use);
+            rotation.turn_to(&[address], &mut in_use);
             match in_use.replace(address) {
                 None => captures += 1,
                 Some(before) => changes += usize::from(before != address),

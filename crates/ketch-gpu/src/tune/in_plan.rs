@@ -9,13 +9,11 @@ const FINALISTS: usize = 12;
 
 /// Times the plan that has these candidates, one for each kind. Candidate zero is the cost model's.
 type Timer<'a> = &'a dyn Fn(&[usize]) -> Result<Duration>;
+/// Is told a kind, with its finalists and their times.
+type Reporter<'a> = &'a dyn Fn(usize, &[(usize, Duration)]);
 
-/// A candidate for each kind, from their rankings when timed alone. `report` is told each kind, with its finalists and their times.
-pub(crate) fn winners(
-    rankings: &[Vec<usize>],
-    time: Timer<'_>,
-    report: &dyn Fn(usize, &[(usize, Duration)]),
-) -> Result<Vec<usize>> {
+/// A candidate for each kind, from their rankings when timed alone.
+pub(crate) fn winners(rankings: &[Vec<usize>], time: Timer<'_>, report: Reporter<'_>) -> Result<Vec<usize>> {
     let mut picks: Vec<_> = rankings.iter().map(|ranking| ranking[0]).collect();
     for (kind, ranking) in rankings.iter().enumerate().filter(|(_, ranking)| ranking.len() > 1) {
         let finalists = ranking.iter().enumerate().filter(|&(rank, &candidate)| rank < FINALISTS || candidate == 0);

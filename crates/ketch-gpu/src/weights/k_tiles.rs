@@ -10,6 +10,14 @@ use super::converted;
 
 /// The bytes of K in one row of a K tile.
 pub const K_TILE_ROW_BYTES: usize = 128;
+/// What one asynchronous copy moves.
+pub const CHUNK_BYTES: usize = 16;
+
+/// The elements of one such copy.
+pub fn chunk_of(element: DType) -> usize {
+    CHUNK_BYTES / element.bytes()
+}
+
 /// Columns are shuffled within bands of this many.
 pub const BAND: usize = 32;
 

@@ -9,7 +9,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use ketch_ir::{DType, Result, Tensor, slice_start, slices};
 
-pub use self::k_tiles::{BAND, K_TILE_ROW_BYTES, KTileOrder, WeightMatrix};
+pub use self::k_tiles::{BAND, CHUNK_BYTES, K_TILE_ROW_BYTES, KTileOrder, WeightMatrix, chunk_of};
 
 /// The elements in a chunk, which stay in cache while they are packed.
 const CHUNK: usize = 1 << 18;

@@ -4,12 +4,11 @@ use ketch_cpu::fold;
 use ketch_ir::{DType, Dim, Op, Shape, Tensor, TensorType};
 
 use super::Gemm;
-use super::supply::chunk_of;
 use crate::codegen::planned;
 use crate::cost::halo::{HaloSizes, Sliding, best_patch, conflicts};
 use crate::emit::{Mapping, kernel_config};
 use crate::index::{Index, Within};
-use crate::weights::{BAND, K_TILE_ROW_BYTES, WeightMatrix};
+use crate::weights::{BAND, K_TILE_ROW_BYTES, WeightMatrix, chunk_of};
 
 /// The tiles' M, and the chunks of channels in a stage.
 const ROWS: [usize; 6] = [16, 32, 64, 128, 256, 512];

@@ -4,7 +4,7 @@ use ketch_ir::{DType, Op, Unary, Value};
 
 use super::config::{MainLoopConfig, MultistageConfig, OperandConfig, WarpSpecializedConfig};
 use super::halo::Halo;
-use super::supply::{Supply, chunk_of};
+use super::supply::Supply;
 use super::{Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
 use crate::cost::gemm_tile::{FLUSH_K_TILES, GemmProblem, Instruction, MOST_UNROLLED_COMPUTED, Method, TileConfig};
@@ -15,7 +15,7 @@ use crate::fuse::Group;
 use crate::index::Index;
 use crate::memory::Place;
 use crate::plan::{Cost, Matrix, Region, Step};
-use crate::weights::{BAND, K_TILE_ROW_BYTES, KTileOrder};
+use crate::weights::{BAND, K_TILE_ROW_BYTES, KTileOrder, chunk_of};
 
 const SIDES: [Side; 2] = [Side::A, Side::B];
 /// Split float32 is less exact than plain, so it must be this many times as quick.

@@ -7,10 +7,11 @@ use ketch_ir::{DType, Op, Value};
 use super::{Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
 use crate::cost::gemm_tile::Transform;
-use crate::emit::{CHUNK_BYTES, Piece};
+use crate::emit::Piece;
 use crate::fuse::is_elementwise;
 use crate::index::Index;
 use crate::index::views::operand_coordinates;
+use crate::weights::chunk_of;
 
 /// A transform loads its other operands word by word, so the raw tensor must be this many times as large as each.
 const LEAST_RATIO: i64 = 8;
@@ -72,7 +73,7 @@ impl Codegen<'_> {
             return None;
         }
         let (pieces, repeats) = [1, 2].into_iter().find_map(|repeats| {
-            let width = CHUNK_BYTES / storage.bytes() * repeats;
+            let width = chunk_of(storage) * repeats;
             let fits =
                 ROW_BYTES.contains(&row_bytes(storage, repeats, element)) && (repeats == 1 || storage.bytes() == 1);
             let (at, inside) =

@@ -8,11 +8,11 @@ use super::raw::Raw;
 use super::{COORDINATES, Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
 use crate::codes::Codes;
-use crate::emit::{CHUNK_BYTES, Enumerator, KernelBuilder, Nested, Piece, Type};
+use crate::emit::{Enumerator, KernelBuilder, Nested, Piece, Type};
 use crate::index::Index;
 use crate::memory::Place;
 use crate::plan::{Matrix, Region};
-use crate::weights::{KTileOrder, Packing};
+use crate::weights::{KTileOrder, Packing, chunk_of};
 
 /// Loads and arithmetic that take about as long as one more small kernel.
 const KERNEL_WORTH_OF_WORK: f64 = 3e6;
@@ -42,11 +42,6 @@ enum Mover {
     Tma,
     Copied,
     Computed,
-}
-
-/// The elements of one asynchronous copy.
-pub fn chunk_of(element: DType) -> usize {
-    CHUNK_BYTES / element.bytes()
 }
 
 impl Gemm<'_> {
