@@ -85,14 +85,15 @@ struct Epilogue {
             locate<SLOT + BATCH>(args, tile, accumulators);
             fetch<SLOT + BATCH>(args);
         }
-        constexpr u32 RUN = SLOT / RUN_VECTORS;
-        peaks.own_row = PARTS == 1 ? RUN % Accumulators::OWN_ROWS : 0;
+        constexpr u32 RUN = SLOT / RUN_VECTORS, OWN_ROW = PARTS == 1 ? RUN % Accumulators::OWN_ROWS : 0;
+        peaks.enter_row<OWN_ROW>();
         if (real[SLOT % (2 * BATCH)]) {
             Accumulator values[WIDTH] = {};
             if constexpr (PARTS == 1) accumulators.read<RUN, SLOT % RUN_VECTORS * WIDTH, WIDTH>(values), row_scales.apply<RUN>(values);
             else add_parts(values, partial, SLOT * CONSUMERS + thread_index());
             results[SLOT % (2 * BATCH)].store(args, values, peaks);
         }
+        peaks.leave_row<OWN_ROW>();
         if constexpr (PARTS > 1) peaks.store_of_vector(args, tile, row_of<SLOT>(accumulators), column_of<SLOT>(accumulators), real[SLOT % (2 * BATCH)]);
         else if constexpr (SLOT + 1 == SLOTS) peaks.store_of_rows(args, tile, accumulators);
         if constexpr (SLOT + 1 < END) store_slots<SLOT + 1, END>(args, tile, accumulators, partial);

@@ -5,13 +5,16 @@
 
 #include "gemm/warps.cuh"
 
-// What fused code shows the rows to, besides what it shows a `Watcher`. A lane has ROWS, and is now at `own_row`.
+// What fused code shows the rows to, besides what it shows a `Watcher`. A lane has ROWS.
 template <class Watcher, u32 ROWS> struct RowMoments : Watcher {
-    u32 own_row = 0;
-    float moments[ROWS][2] = {};
+    float moments[ROWS][2] = {}, current[2];
+
+    // These come before and after each vector. With a variable index, AMD's compiler would keep the whole epilogue in memory.
+    template <u32 ROW> DEVICE void enter_row() { EACH(2) current[e] = moments[ROW][e]; }
+    template <u32 ROW> DEVICE void leave_row() { EACH(2) moments[ROW][e] = current[e]; }
 
     template <int COUNT> DEVICE void measure(const float (&values)[COUNT]) {
-        EACH(COUNT) moments[own_row][0] += values[e], moments[own_row][1] += values[e] * values[e];
+        EACH(COUNT) current[0] += values[e], current[1] += values[e] * values[e];
     }
 
     // Follows all of a lane's accumulators. A part is then its warp's columns.
