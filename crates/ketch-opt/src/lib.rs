@@ -19,6 +19,7 @@ use ketch_ir::{Error, Graph, Result, verify};
 
 pub use exactness::Exactness;
 pub use expand::Abilities;
+pub use matching::Matching;
 use rewriter::Rule;
 pub use rewriter::{Rewriter, Rewritten, without_dead_code};
 use rules::{affine, attention, concat, masks, norms, simplifier};

@@ -20,10 +20,12 @@ macro_rules! require {
 }
 pub(crate) use require;
 
+/// What rewrites ask of a graph when they look for a pattern.
 pub trait Matching {
     /// The operands, if the value is this primitive with `N` of them.
     fn operands<const N: usize>(&self, value: Value, op: &Op) -> Option<[Value; N]>;
 
+    /// The same, for this binary operation.
     fn as_binary(&self, value: Value, binary: Binary) -> Option<[Value; 2]> {
         self.operands(value, &Op::Binary(binary))
     }

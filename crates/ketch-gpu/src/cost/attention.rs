@@ -16,7 +16,7 @@ const WARP_STEPS: &[(usize, usize)] = &[(16, 16), (16, 32), (16, 64), (16, 128),
 const SIMT_STEPS: &[(usize, usize)] = &[(16, 16), (16, 32), (32, 16), (32, 32)];
 const WARPGROUP_STEPS: &[(usize, usize)] = &[(16, 32), (16, 64), (16, 128)];
 
-// Cycles of one warp on its quarter of a multiprocessor, fitted as those in `gemm_time.rs` are.
+// Cycles of one warp on its quarter of a multiprocessor, fitted by least squares to times that `--tune` logged.
 const LAUNCH_MICROSECONDS: f64 = 0.7;
 const START: f64 = 2280.0;
 /// The time of `mma`, as a multiple of that at its rate in a GEMM.
@@ -230,13 +230,14 @@ impl FlashTile {
             + fixed * if self.has_one_stage { 1.5 } else { 1.0 };
         let loads = CACHE * halves * average * self.warps_kv as f64 * keys * size;
         let ends = START * waves + JOIN * warps * queries * value_size;
-        if self.is_overlapped {
+        let cycles = if self.is_overlapped {
             let step = queries * keys * (OVERLAPPED_WGMMA_TIME * pace * size + OVERLAPPED_SCORE + bias) + fixed;
             let busy = step * (warps / 4.0).max(OVERLAPPED_ALONE * waves);
-            return LAUNCH_MICROSECONDS
-                + settings.microseconds(steps * busy.max(loads) + ends + OVERLAPPED_START * waves);
-        }
-        LAUNCH_MICROSECONDS + settings.microseconds(steps * (step * (warps / 4.0).max(ALONE * waves) + loads) + ends)
+            steps * busy.max(loads) + ends + OVERLAPPED_START * waves
+        } else {
+            steps * (step * (warps / 4.0).max(ALONE * waves) + loads) + ends
+        };
+        LAUNCH_MICROSECONDS + settings.microseconds(cycles)
     }
 }
 

@@ -3,11 +3,11 @@
 use std::fmt;
 
 use crate::settings::Settings;
+use crate::weights::STRIP;
 
 /// As in `codes.cuh` and `gemv/rounds.cuh`.
 const SET_LANES: usize = 32;
 const ROUND_K: usize = 256;
-const STRIP: usize = 16;
 const MOST_SETS: usize = 18;
 
 // Counted from the kernel's instructions.

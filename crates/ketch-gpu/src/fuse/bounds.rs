@@ -2,6 +2,7 @@
 //! needs no test for it.
 
 use ketch_ir::{Binary, Graph, Op, Unary, Value};
+use ketch_opt::Matching;
 
 /// A constant with more elements is not looked through.
 const MOST_ELEMENTS: usize = 1 << 16;
@@ -22,9 +23,7 @@ pub fn are_finite(graph: &Graph) -> Vec<bool> {
 
 /// The least and the greatest magnitude of a small constant, or of one that is broadcast.
 fn magnitudes(graph: &Graph, value: Value) -> Option<(f64, f64)> {
-    let stored = if graph[value].op == Op::Broadcast { graph[value].inputs[0] } else { value };
-    let all =
-        graph.as_constant(stored).filter(|tensor| tensor.len() <= MOST_ELEMENTS)?.computed().ok()?.to_f64().ok()?;
+    let all = graph.stored(value).filter(|tensor| tensor.len() <= MOST_ELEMENTS)?.computed().ok()?.to_f64().ok()?;
     all.iter()
         .try_fold((f64::MAX, 0f64), |(least, most), x| x.is_finite().then(|| (least.min(x.abs()), most.max(x.abs()))))
 }

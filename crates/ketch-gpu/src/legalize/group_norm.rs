@@ -3,7 +3,7 @@
 //! It is written as a norm of `[images, groups, rest]`, and any layout of that shape has the channels first.
 
 use ketch_ir::{Graph, Op, Shape, TensorType, Value};
-use ketch_opt::{Rewriter, Rewritten};
+use ketch_opt::{Matching, Rewriter, Rewritten};
 
 use super::channels_last::has_channels_last;
 
@@ -44,7 +44,7 @@ pub fn without_round_trip(r: &mut Rewriter, operand: Value, shape: &Shape) -> Re
     };
     let node = r[operand].clone();
     let (Op::Binary(binary), &[x, number]) = (node.op, &node.inputs[..]) else { return Ok(original(r, operand)) };
-    let stored = if r[number].op == Op::Broadcast { r[number].inputs[0] } else { number };
+    let stored = r.unbroadcast(number);
     let (Some(x), true) = (original(r, x), r.shape(stored).count() == 1) else { return Ok(None) };
     r.with_origin(&node.origin, |r| {
         let number = r.graph_mut().reshape(stored, Shape::default().with_rank(shape.len()))?;

@@ -6,8 +6,9 @@ use ketch_ir::{DType, Result, Tensor};
 
 use super::k_tiles::{BAND, shuffled_column};
 
-/// The columns in a strip, and the bytes of each in a tile.
-const STRIP: usize = 16;
+/// The columns in a strip, as in `codes.cuh`.
+pub const STRIP: usize = 16;
+/// The bytes of each of those in a tile.
 pub(super) const TILE_BYTES: usize = 32;
 const BLOCK_BYTES: usize = 16;
 

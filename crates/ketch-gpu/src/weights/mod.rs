@@ -9,6 +9,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use ketch_ir::{DType, Result, Tensor, slice_start, slices};
 
+pub use self::code_tiles::STRIP;
 pub use self::k_tiles::{BAND, CHUNK_BYTES, K_TILE_ROW_BYTES, KTileOrder, WeightMatrix, chunk_of};
 
 /// The elements in a chunk, which stay in cache while they are packed.

@@ -4,10 +4,7 @@ use ketch_ir::{DType, Value};
 
 use crate::codes::{CODE_TILE_K, Codes, Zeros};
 use crate::emit::{KernelBuilder, Pointer, Pointers, Type, kernel_config};
-use crate::weights::{BAND, Packing};
-
-/// As in `codes.cuh`.
-pub const STRIP: usize = 16;
+use crate::weights::{BAND, Packing, STRIP};
 
 kernel_config! {
     /// The `Format` of `codes.cuh`, which explains the names.

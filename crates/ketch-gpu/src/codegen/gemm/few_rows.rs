@@ -2,7 +2,7 @@
 
 use ketch_ir::{Binary, DType, Dim, Op, Value};
 
-use super::codes::{CodesConfig, STRIP};
+use super::codes::CodesConfig;
 use super::{COORDINATES, Gemm, Side};
 use crate::codegen::Codegen;
 use crate::codes::Codes;
@@ -13,7 +13,7 @@ use crate::fuse::precision::{Arithmetic, Multiplication};
 use crate::index::Index;
 use crate::plan::{Cost, Step};
 use crate::settings::Precision;
-use crate::weights::BAND;
+use crate::weights::{BAND, STRIP};
 
 /// The elements of a row that a lane loads at once.
 const WIDTH: usize = 8;
