@@ -6,8 +6,10 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 from checks import onnx_runtime
@@ -15,7 +17,9 @@ from checks.harness import ROOT, Ketch, Tally
 
 # The kernels that most GeForce cards get, which a newer GPU runs through PTX.
 OLDER_ARCHS = ("sm_86", "sm_75")
-STAGES = ("default", "fp32", "fp16", *OLDER_ARCHS, "bench-default", "bench-fp32", "bench", "tune", "pytorch")
+# These need no expected outputs.
+TIMED_STAGES = ("bench-default", "bench-fp32", "bench", *(f"bench-{arch}" for arch in OLDER_ARCHS))
+STAGES = ("default", "fp32", "fp16", *OLDER_ARCHS, *TIMED_STAGES, "tune", "pytorch")
 # Each case states its own for float32. Where this is more, PyTorch in float16 is no closer.
 FP16_TOLERANCE, FP16_TOLERANCES = 0.005, {"arcface-r50-b1": 0.012, "deeplab-520": 0.012}
 PRECISIONS = {"default": "no options", "fp32": "float32", "fp16": "float16"}
@@ -35,6 +39,7 @@ COLUMNS = (
         )
     ),
     ("Ketch, ms", "bench", "median_ms", ".3f"),
+    *((f"As {arch}, ms", f"bench-{arch}", "median_ms", ".3f") for arch in OLDER_ARCHS),
     ("Tuned, ms", "tune", "median_ms", ".3f"),
     ("Tuned with no libraries, ms", "tune", "own_ms", ".3f"),
     ("PyTorch, ms", "pytorch", "median_ms", ".3f"),
@@ -93,6 +98,7 @@ def time_case(ketch: Ketch, case: Path, stage: str, cache: dict[str, str]) -> di
     def bench(*options: str) -> dict[str, Any]:
         model, inputs = case / "model.onnx", case / "test_data_set_0"
         precision = {"bench-default": [], "bench-fp32": ["--fp32"]}.get(stage, ["--fp16"])
+        options += ("--arch", arch) if (arch := stage.removeprefix("bench-")) in OLDER_ARCHS else ()
         return ketch.json(
             "bench", model, "--input-dir", inputs, "--target", "cuda", *precision, *options, environment=cache
         )
@@ -140,6 +146,18 @@ def table(cases: list[Path], stages: list[str], results: Results) -> str:
     return "\n".join([title, *(f"| {' | '.join(row)} |" for row in rows)])
 
 
+def summary(results: Results) -> Iterator[str]:
+    """The geometric mean and the worst of each ratio that has a mark."""
+    for stage, timed in results.items():
+        if stage in ("bench-default", "bench-fp32") and timed:
+            gains = [result["speed_up"] for result in timed.values()]
+            yield f"{stage}: {geometric_mean(gains):.2f} times as quick as ONNX Runtime, and at least {min(gains):.2f}"
+        elif stage in ("tune", *(f"bench-{arch}" for arch in OLDER_ARCHS)):
+            own = results.get("bench", {})
+            if ratios := [timed[name]["median_ms"] / own[name]["median_ms"] for name in timed if name in own]:
+                yield f"{stage}: {geometric_mean(ratios):.2f} times as long as bench, and at most {max(ratios):.2f}"
+
+
 def check(tally: Tally, ketch: Ketch, cases: list[Path], stages: list[str]) -> None:
     results: Results = defaultdict(dict)
     for stage in stages:
@@ -149,4 +167,4 @@ def check(tally: Tally, ketch: Ketch, cases: list[Path], stages: list[str]) -> N
             time_pytorch(tally, cases, results)
         else:
             time_ketch(tally, ketch, cases, stage, results)
-    print(table(cases, stages, results))
+    print(table(cases, stages, results), *summary(results), sep="\n")
