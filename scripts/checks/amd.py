@@ -18,14 +18,25 @@ from checks import debian, outlines, pitfalls, trained
 from checks.code_objects import Inspector
 from checks.harness import CACHE, CheckError, Ketch, Tally, output_of
 
-# With the instruction that each multiplies float16, bfloat16 and bytes with. Where it has none, any will do.
-INSTRUCTIONS = {
+# With the instruction that each multiplies float16, bfloat16, integer bytes and, if it takes them, 8-bit floats with.
+# Where it has none, any will do.
+INSTRUCTIONS: dict[str, tuple[str, ...]] = {
     "gfx90c": ("v_mad_mix_f32", "", ""),
     "gfx90a": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k", "v_mfma_i32_16x16x16i8"),
-    "gfx942": ("v_mfma_f32_16x16x16_f16", "v_mfma_f32_16x16x16_bf16", "v_mfma_i32_16x16x32_i8"),
+    "gfx942": (
+        "v_mfma_f32_16x16x16_f16",
+        "v_mfma_f32_16x16x16_bf16",
+        "v_mfma_i32_16x16x32_i8",
+        "v_mfma_f32_16x16x32_fp8_fp8",
+    ),
     "gfx1030": ("v_dot2", "", "v_dot4"),
     "gfx1103": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"),
-    "gfx1201": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"),
+    "gfx1201": (
+        "v_wmma_f32_16x16x16_f16",
+        "v_wmma_f32_16x16x16_bf16",
+        "v_wmma_i32_16x16x16_iu8",
+        "v_wmma_f32_16x16x16_fp8_fp8",
+    ),
 }
 ARCHS = list(INSTRUCTIONS)
 # The simulator models gfx942 as it does gfx90a.
@@ -42,11 +53,19 @@ IS_EXHAUSTIVE = "KETCH_EXHAUSTIVE" in os.environ
 SPILLS = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
 PRODUCTS = """
 <ir_version: 10, opset_import: ["" : 23]>
-products (float16[1,32,9,7] x, float16[32,32,3,3] w, bfloat16[1,2,40,32] q, uint8[40,64] a, int8[64,32] b)
-    => (float16[1,32,7,5] c, bfloat16[1,2,40,32] y, int32[40,32] p) {
+products (float16[1,32,9,7] x, float16[32,32,3,3] w, bfloat16[1,2,40,32] q,
+    uint8[40,64] a, int8[64,32] b, float8e4m3fn[40,64] e)
+    => (float16[1,32,7,5] c, bfloat16[1,2,40,32] y, int32[40,32] p, float[40,32] f)
+    <float zero = {0}, float end = {256}, float step = {0.125}, int64[2] sizes = {64, 32}> {
     c = Conv(x, w)
     y = Attention(q, q, q)
     p = MatMulInteger(a, b)
+    numbers = Range(zero, end, step)
+    matrix = Reshape(numbers, sizes)
+    codes = Cast<to = 17>(matrix)
+    weights = DequantizeLinear(codes, step)
+    rows = DequantizeLinear(e, step)
+    f = MatMul(rows, weights)
 }
 """
 
@@ -84,7 +103,8 @@ def inspect_kernels(ketch: Ketch, inspector: Inspector, model: Path, arch: str, 
             raise CheckError(f"{launch['name']} spills: {spills}")
         if launch["entry"] in ("gemm_multistage", "attention_flash") and "(simt" not in launch["name"]:
             is_bfloat = b"typedef bf16 Element;" in source or "split float32" in launch["name"]
-            kind = 2 if b"typedef i32 Accumulator;" in source else int(is_bfloat)
+            is_fp8 = b"typedef e4m3 Element;" in source
+            kind = 3 if is_fp8 else 2 if b"typedef i32 Accumulator;" in source else int(is_bfloat)
             if not any(line.startswith(INSTRUCTIONS[arch][kind]) for line in inspector.instructions(code, arch)):
                 raise CheckError(f"{launch['name']} has no {INSTRUCTIONS[arch][kind]}")
             used.add(kind)
@@ -101,7 +121,7 @@ def compile_model(
             what = f"{model.graph.name} for {arch}"
             with tally.attempt(what):
                 count, used = inspect_kernels(ketch, inspector, file, arch, "--fp16")
-                if used != kinds:
+                if used != kinds & set(range(len(INSTRUCTIONS[arch]))):
                     raise CheckError("some of its products are not made of fragments")
                 tally.succeed(f"{what}: {count} kernels, with no spills and the right instructions")
 
@@ -135,7 +155,7 @@ def compile_with_hiprtc(tally: Tally, ketch: Ketch) -> None:
         return
     inspector = Inspector(found[0])
     says_there_is_no_gpu(tally, ketch)
-    compile_model(tally, ketch, inspector, onnx.parser.parse_model(PRODUCTS), ARCHS, {0, 1, 2})
+    compile_model(tally, ketch, inspector, onnx.parser.parse_model(PRODUCTS), ARCHS, {0, 1, 2, 3})
     for number, name in enumerate(ZOO_SAMPLE if IS_EXHAUSTIVE else ZOO_SAMPLE[:4]):
         model = outlines.filled(name)
         model.graph.name = name

@@ -83,6 +83,7 @@ template <int ALIGNMENT, class T, class Wide, int COUNT> DEVICE void store_pack(
     }
 }
 
+#include "fp8.cuh"
 #include "quantize.cuh"
 #include "range.cuh"
 

@@ -2,21 +2,41 @@
 
 use std::collections::HashSet;
 
-use ketch_ir::{DType, Graph, Op, Origin, Result, Tensor, Value};
+use ketch_ir::{DType, Encoding, Graph, Op, Origin, Result, Tensor, Value};
 use ketch_process::parallel;
 use rayon::prelude::*;
 
 use crate::fuse::horizontal::is_weights;
 use crate::settings::FLOAT16_RANGE;
 
-/// The constants that weights are computed from.
-fn leaves(graph: &Graph, weights: Value) -> Vec<&Tensor> {
+/// Weights, and all that they are computed from.
+fn sources(graph: &Graph, weights: Value) -> Vec<Value> {
     let (mut pending, mut seen, mut found) = (vec![weights], HashSet::new(), Vec::new());
     while let Some(value) = pending.pop() {
-        found.extend(graph.as_constant(value));
+        found.push(value);
         pending.extend(graph[value].inputs.iter().filter(|&&input| seen.insert(input)));
     }
     found
+}
+
+/// The constants among those.
+fn leaves(graph: &Graph, weights: Value) -> Vec<&Tensor> {
+    sources(graph, weights).into_iter().filter_map(|source| graph.as_constant(source)).collect()
+}
+
+/// Whether weights are whole bytes with a scale for each channel. Those scales are few and often tiny, so they keep float32.
+pub fn has_wide_scales(graph: &Graph, weights: Value) -> bool {
+    let is_packed =
+        |&source: &Value| matches!(graph[source].op, Op::Unpack { .. } | Op::Dequantize { blocks: Some(_) });
+    is_judged_ahead(graph, weights) && !sources(graph, weights).iter().any(is_packed)
+}
+
+/// A bound on a code less its zero point.
+fn largest_code(dtype: DType) -> f32 {
+    match dtype.encoding() {
+        Some(Encoding::Float(float)) => dtype.decode(float.largest) as f32,
+        _ => 256.0,
+    }
 }
 
 fn is_codes(tensor: &Tensor) -> bool {
@@ -41,14 +61,13 @@ fn peak(tensor: &Tensor) -> Result<f32> {
 }
 
 fn fit_float16(graph: &Graph, weights: Value) -> Result<bool> {
-    let leaves = leaves(graph, weights);
-    // A code less its zero point is below this, and no 8-bit float is beyond float16's range.
-    let largest_code = |codes: &&Tensor| if codes.dtype().is_integer() { 256.0 } else { FLOAT16_RANGE.end };
-    let factor = leaves.iter().filter(|leaf| is_codes(leaf)).map(largest_code).fold(1.0, f32::max);
+    let (leaves, has_wide_scales) = (leaves(graph, weights), has_wide_scales(graph, weights));
+    let factor =
+        leaves.iter().filter(|leaf| is_codes(leaf)).map(|codes| largest_code(codes.dtype())).fold(1.0, f32::max);
     for leaf in leaves.into_iter().filter(|leaf| leaf.dtype() == DType::F32) {
         let peak = peak(leaf)?;
         // A single number is a literal, and is not narrowed by itself.
-        let narrowed = if leaf.len() == 1 { peak * factor } else { peak };
+        let narrowed = if leaf.len() == 1 || has_wide_scales { peak * factor } else { peak };
         if peak * factor >= FLOAT16_RANGE.end || (peak > 0.0 && narrowed < FLOAT16_RANGE.start) {
             return Ok(false);
         }

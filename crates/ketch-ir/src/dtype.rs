@@ -118,6 +118,11 @@ impl DType {
         !self.is_float() && self != Self::Bool && !self.is_narrow()
     }
 
+    /// Whether this is an 8-bit float with a sign. Unlike the other narrow types, those can be multiplied as they are.
+    pub fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3Fn | Self::F8E4M3Fnuz | Self::F8E5M2 | Self::F8E5M2Fnuz)
+    }
+
     /// Whether values can be negative.
     pub fn is_signed(self) -> bool {
         self.is_float() || matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)

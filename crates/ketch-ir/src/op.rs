@@ -135,7 +135,7 @@ pub enum Op {
     },
 
     /// `[batch..., m, k]` times `[batch..., k, n]`, or times one shared `[k, n]`. Operands of any integer types may
-    /// give int32, which wraps.
+    /// give int32, which wraps. Operands that are both 8-bit floats give float32.
     MatMul,
     /// `(x [n, c, spatial...], weights [o, c / groups, window...])`, padded with zeros. Types are as for `MatMul`.
     Conv {

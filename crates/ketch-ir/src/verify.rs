@@ -13,7 +13,10 @@ pub(crate) fn check_types(op: &Op, operands: &[&TensorType], result: &TensorType
         return Err(Error::TooLarge(format!("a tensor of {result} is too large to address")));
     }
     if let Some(narrow) = operands.iter().chain([&result]).find(|ty| ty.dtype.is_narrow()) {
-        let takes_codes = matches!(op, Op::Quantize { .. } | Op::Dequantize { .. } | Op::Unpack { .. });
+        let takes_codes = match op {
+            Op::MatMul | Op::Conv { .. } => narrow.dtype.is_fp8() && result.dtype == DType::F32,
+            _ => matches!(op, Op::Quantize { .. } | Op::Dequantize { .. } | Op::Unpack { .. }),
+        };
         ensure!(takes_codes || only_moves(op), "elements of {} can only be moved, cast and dequantised", narrow.dtype);
     }
     if fits(op, operands, result) {
@@ -216,7 +219,9 @@ fn addresses(sources: &[Coordinate], data: &TensorType, indices: &[&TensorType],
 }
 
 fn multiplies(a: &TensorType, b: &TensorType, result: DType) -> bool {
-    let widens = result == DType::I32 && a.dtype.is_integer() && b.dtype.is_integer();
+    let are_both = |kind: fn(DType) -> bool| kind(a.dtype) && kind(b.dtype);
+    let widens =
+        (result == DType::I32 && are_both(DType::is_integer)) || (result == DType::F32 && are_both(DType::is_fp8));
     widens || (a.dtype == result && b.dtype == result && result != DType::Bool)
 }
 

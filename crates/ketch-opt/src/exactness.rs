@@ -36,7 +36,7 @@ struct Facts {
     kind: Kind,
     /// Whether a position or a running sum is mixed in.
     has_position: bool,
-    /// Whether it follows a product of integers.
+    /// Whether it follows a product of integers or of 8-bit floats.
     is_quantized: bool,
     decides: bool,
     /// For a product, whether its sums can be the same in any order.
@@ -153,7 +153,7 @@ impl Exactness {
     fn product_facts(&self, graph: &Graph, value: Value) -> Facts {
         let node = &graph[value];
         let operands = || node.inputs.iter().map(|&input| (input, self.0[input.index()]));
-        if !node.ty.dtype.is_float() {
+        if !graph.dtype(node.inputs[0]).is_float() {
             return Facts { kind: Kind::Rough, is_quantized: true, ..Facts::default() };
         }
         let mixed = operands().map(|(_, facts)| facts.kind).max().unwrap_or_default();
@@ -183,7 +183,8 @@ impl Exactness {
             // Requantising may round a near tie the other way.
             Op::Unary(Unary::Round) if facts.is_quantized && is_scaled(graph, node.inputs[0]) => false,
             Op::Quantize { .. } => {
-                let rounds_once = node.ty.dtype.integer_range().is_some() && !is_half(graph.dtype(node.inputs[0]));
+                let is_multiplied = node.ty.dtype.integer_range().is_some() || node.ty.dtype.is_fp8();
+                let rounds_once = is_multiplied && !is_half(graph.dtype(node.inputs[0]));
                 !(facts.is_quantized && rounds_once && (node.inputs.len() == 3 || is_scaled(graph, node.inputs[0])))
             }
             Op::Unary(Unary::Floor | Unary::Ceil | Unary::Round | Unary::Sign) if from_floats => true,

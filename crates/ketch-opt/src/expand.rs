@@ -4,7 +4,8 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use ketch_ir::{
-    AttentionOperands, Binary, Blocks, DType, Graph, KeyMask, Node, Op, Result, SoftmaxGuard, UnpackBy, Value,
+    AttentionOperands, Binary, Blocks, DType, Graph, KeyMask, Node, Op, Result, SoftmaxGuard, TensorType, UnpackBy,
+    Value,
 };
 
 use crate::Exactness;
@@ -22,16 +23,24 @@ pub struct Abilities {
     pub unpacking: UnpackBy,
     /// Whether it takes a `Dequantize` that has no scale, to move its zero point into an integer product's sums.
     pub moves_zero_points: bool,
-    /// Whether it takes activations from float32 to integer bytes with no scale, and back with one.
+    /// Whether it takes activations from float32 to integer bytes or 8-bit floats with no scale, and back with one.
     pub quantizes_bytes: bool,
+    /// The 8-bit floats that it multiplies as they are, where both operands have the same.
+    pub multiplies: &'static [DType],
 }
 
 impl Abilities {
     /// Those of the target `cpu`, which fuses only arithmetic on floats.
-    pub const CPU: Self = Self { unpacking: UnpackBy::Floors, moves_zero_points: false, quantizes_bytes: false };
+    pub const CPU: Self =
+        Self { unpacking: UnpackBy::Floors, moves_zero_points: false, quantizes_bytes: false, multiplies: &[] };
 
-    pub(crate) fn lacks(self, node: &Node) -> bool {
+    pub(crate) fn lacks(self, graph: &Graph, value: Value) -> bool {
+        let node = &graph[value];
         match node.op {
+            Op::MatMul | Op::Conv { .. } => {
+                let [a, b] = [0, 1].map(|side| graph.dtype(node.inputs[side]));
+                a.is_fp8() && (a != b || !self.multiplies.contains(&a) || node.origin.keeps_fp32)
+            }
             Op::Quantize { .. } | Op::Unpack { .. } | Op::Attention { mask: Some(_), .. } => true,
             Op::Dequantize { .. } => node.ty.dtype.is_float() || !self.moves_zero_points,
             _ => false,
@@ -63,7 +72,11 @@ impl Expansion<'_> {
         }
         match node.op {
             Op::Cast if node.ty.dtype == DType::F32 => Ok(floats),
-            _ if !self.abilities.lacks(node) => Ok(None),
+            _ if !self.abilities.lacks(self.old, value) => Ok(None),
+            Op::MatMul | Op::Conv { .. } => {
+                let numbers = [self.decoded(r, inputs[0])?, self.decoded(r, inputs[1])?];
+                r.with_inputs(node, &numbers).map(Some)
+            }
             Op::Quantize { blocks: None, .. } if self.takes_bytes(value, node.inputs[0], node.inputs[1]) => {
                 self.without_scale(r, node)
             }
@@ -107,15 +120,24 @@ impl Expansion<'_> {
         }
     }
 
-    /// Whether the target has the node that goes between these, with this zero point. Weights are folded instead.
+    /// New 8-bit floats as float32.
+    fn decoded(&self, r: &mut Rewriter, codes: Value) -> Result<Value> {
+        if !self.abilities.quantizes_bytes {
+            return r.graph_mut().convert(codes, DType::F32);
+        }
+        let ty = TensorType::new(DType::F32, r.shape(codes).clone());
+        let parameters = [r.filled(&ty, 0.0)?, r.filled(&ty, 1.0)?];
+        r.emit(Op::Dequantize { blocks: None }, &[codes, parameters[0], parameters[1]], ty)
+    }
+
+    /// Whether the target has the node that goes between these, with this zero point. Integer weights are folded instead.
     fn takes_bytes(&self, codes: Value, numbers: Value, zero: Value) -> bool {
         let (old, is_byte) = (self.old, |value| matches!(self.old.dtype(value), DType::I8 | DType::U8));
-        let is_whole = is_byte(zero) || old.scalar(zero) == Some(0.0);
-        self.abilities.quantizes_bytes
-            && is_byte(codes)
-            && is_whole
-            && old.dtype(numbers) == DType::F32
-            && old.as_constant(codes).is_none()
+        let suits = match old.scalar(zero) {
+            Some(0.0) if old.dtype(codes).is_fp8() => true,
+            known => is_byte(codes) && (is_byte(zero) || known == Some(0.0)) && old.as_constant(codes).is_none(),
+        };
+        self.abilities.quantizes_bytes && suits && old.dtype(numbers) != DType::F64
     }
 
     /// Requantising may multiply by the scale's reciprocal.
@@ -126,7 +148,7 @@ impl Expansion<'_> {
             self.old.stored(node.inputs[2]).is_some_and(|scales| all(scales, |scale| (1.0 / scale as f32).is_normal()));
         let graph = r.graph_mut();
         let scaled = if decides || !has_reciprocal {
-            graph.binary(Binary::Div, x, scale)?
+            graph.rounded_quotient(x, scale).and_then(|quotient| graph.cast(quotient, DType::F32))?
         } else {
             let one = graph.scalar_like(x, 1.0);
             graph.binary(Binary::Div, one, scale).and_then(|reciprocal| graph.binary(Binary::Mul, x, reciprocal))?

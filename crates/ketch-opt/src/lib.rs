@@ -49,7 +49,7 @@ pub fn optimize(graph: &Graph) -> Result<Graph> {
 /// Applies the exact rules, and the two rewrites that must see constants before those are folded.
 fn simplify(old: &Graph) -> Result<Graph> {
     let mut constants = halves::WideConstants::default();
-    simplifier(old).copy_with(|r, value| match quantized::integer_product(r, old, value)? {
+    simplifier(old).copy_with(|r, value| match quantized::product_of_codes(r, old, value)? {
         None => constants.replace(r, old, value),
         product => Ok(product),
     })
@@ -63,7 +63,7 @@ pub fn merge_siblings(graph: &Graph) -> Result<Graph> {
 /// Spells out quantisation and attention's masks, as far as a target has no kernels for them. It takes an optimized
 /// graph and gives one, whose parameters have been folded into the form that the arithmetic needs.
 pub fn expand(graph: &Graph, abilities: Abilities) -> Result<Graph> {
-    if !graph.values().any(|value| abilities.lacks(&graph[value])) {
+    if !graph.values().any(|value| abilities.lacks(graph, value)) {
         return without_dead_code(graph);
     }
     let spelled = checked("expand", graph, |graph| expand::spell_out(graph, abilities))?;

@@ -100,7 +100,7 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], ty: &TensorType) -> Result<Tensor> 
             recurrent::recurrent((*cell, backward), activations, f32::from_bits(*clip), inputs, out)?
         }
         Op::Suppress => suppress::suppress(inputs, out)?,
-        _ if inputs[0].dtype().is_float() => compute::<f64>(op, inputs, out)?,
+        _ if inputs[0].dtype().is_float() || inputs[0].dtype().is_fp8() => compute::<f64>(op, inputs, out)?,
         _ => compute::<i128>(op, inputs, out)?,
     }
     Ok(result)

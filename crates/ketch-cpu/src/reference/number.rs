@@ -77,6 +77,7 @@ impl Number for f64 {
             DType::Bf16 => load(tensor, range, bf16::to_f64),
             DType::F32 => load(tensor, range, f32::to_f64),
             DType::F64 => load(tensor, range, f64::to_f64),
+            dtype if dtype.is_narrow() => load(tensor, range, |code| dtype.decode(code)),
             dtype => Err(Error::Invalid(format!("{dtype} is not a float"))),
         }
     }

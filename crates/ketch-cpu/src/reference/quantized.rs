@@ -11,8 +11,7 @@ use super::number::Number;
 /// Some elements of a tensor of any type.
 fn numbers(tensor: &Tensor, range: Range<usize>) -> Result<Vec<f64>> {
     match tensor.dtype() {
-        dtype if dtype.is_narrow() => Ok(tensor.bytes()[range].iter().map(|&code| dtype.decode(code)).collect()),
-        dtype if dtype.is_float() => f64::read_range(tensor, range),
+        dtype if dtype.is_float() || dtype.is_narrow() => f64::read_range(tensor, range),
         _ => Ok(i128::read_range(tensor, range)?.into_iter().map(|whole| whole as f64).collect()),
     }
 }

@@ -45,13 +45,38 @@ template <class T> DEVICE void narrow_fragment(T, FragmentA& to, const LaneAccum
     UNROLL for (u32 i = 0; i < 4; i++) to.words[i] = ketch_pair(T{}, (i < 2 ? low : high) + i % 2 * 2);
 }
 
-// Adds the product to two blocks. The operands are both f16 or both bf16, with float sums, or 8-bit integers with i32.
+// Adds the product to two blocks. The operands are both f16, both bf16 or both e4m3, with float sums, or 8-bit integers with i32.
 template <class A, class B, class Sum>
 DEVICE void multiply_fragments(A, B, LaneAccumulators<Sum>& low, LaneAccumulators<Sum>& high, const FragmentA& left, const FragmentB& right) {
     UNROLL for (u32 i = 0; i < 2; i++) {
         if constexpr (sizeof(A) == 1) multiply_add(A{}, B{}, i ? high : low, left.words, right.words[2 * i], right.words[2 * i + 1]);
         else multiply_add(A{}, i ? high : low, left.words, right.words[2 * i], right.words[2 * i + 1]);
     }
+}
+
+// The even or the odd bytes of a word of e4m3, as halves. The bits alone give a 256th of each, and the carry of a NaN fills its exponent.
+DEVICE u32 ketch_halves(u32 codes, u32 odd) {
+    const u32 own = codes >> 8 * odd, sizes = own & 0x007f007f;
+    const u32 bits = (sizes + ((sizes + 0x00010001) & 0x00800080)) << 7 | (own & 0x00800080) << 8;
+    return multiply_add_pairs(f16{}, bits, 0x5c005c00, 0);
+}
+
+DEVICE void multiply_fragments(e4m3, e4m3, LaneAccumulators<float>& low, LaneAccumulators<float>& high, const FragmentA& left, const FragmentB& right) {
+#if KETCH_E4M3
+    UNROLL for (u32 i = 0; i < 2; i++) {
+        // The sums of sm_89's instruction have only 13 fractional bits, so there it never adds to a long one.
+        LaneAccumulators<float>&sums = i ? high : low, part = {};
+        multiply_add(e4m3{}, __CUDA_ARCH__ == 890 ? part : sums, left.words, right.words[2 * i], right.words[2 * i + 1]);
+        if constexpr (__CUDA_ARCH__ == 890) UNROLL for (u32 sum = 0; sum < 4; sum++) sums[sum] += part[sum];
+    }
+#else
+    UNROLL for (u32 odd = 0; odd < 2; odd++) {
+        FragmentA a;
+        FragmentB b;
+        UNROLL for (u32 i = 0; i < 4; i++) a.words[i] = ketch_halves(left.words[i], odd), b.words[i] = ketch_halves(right.words[i], odd);
+        multiply_fragments(f16{}, f16{}, low, high, a, b);
+    }
+#endif
 }
 
 #endif

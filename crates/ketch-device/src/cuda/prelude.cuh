@@ -15,6 +15,8 @@ typedef long long i64;
 typedef unsigned long long u64;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+// The 8-bit float that fragments can hold. On gfx942 it is the kind with no negative zero.
+struct e4m3 { u8 bits; };
 
 #define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks)
 #define DEVICE __device__ __forceinline__
@@ -156,6 +158,24 @@ DEVICE u32 narrow_pair_bf16_finite(float low, float high) {
 #endif
 }
 
+// Whether there are instructions for e4m3. Those of sm_89 came with CUDA 12.4. Narrowing saturates, and keeps NaN.
+#if __CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+#define KETCH_E4M3 true
+DEVICE u8 narrow_to(e4m3, float value) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(value));
+    return pair;
+}
+DEVICE float widen_from(e4m3, u8 code) {
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)code));
+    return widen(f16{(u16)pair});
+}
+#else
+#define KETCH_E4M3 false
+#endif
+constexpr bool CONVERTS_E4M3 = KETCH_E4M3;
+
 // a * b + c for both halves of the words, rounded once. It takes sm_53, or for bfloat16 sm_80.
 DEVICE u32 multiply_add_pairs(f16, u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -284,6 +304,15 @@ DEVICE void multiply_add(u8, u8, i32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 
 #if __CUDA_ARCH__ >= 800
 DEVICE void multiply_add(bf16, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#endif
+
+#if KETCH_E4M3
+// The shapes are those of 8-bit integers.
+DEVICE void multiply_add(e4m3, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }

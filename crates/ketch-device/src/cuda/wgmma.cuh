@@ -4,7 +4,8 @@
 //
 // which adds the product of 64 rows and COLUMNS columns, with 32 bytes of K, to the blocks from `d` on. Each warp has 16 of
 // the rows, laid out as `mma`'s are. `b` is a matrix descriptor, and `a` is another or the warp's FragmentA. K is contiguous
-// in both, or with TRANSPOSED_B the 16-bit columns are. The types are those of `multiply_fragments`.
+// in both, or with TRANSPOSED_B the 16-bit columns are. The types are those of `multiply_fragments`. With e4m3, the sums keep
+// only 13 fractional bits.
 
 // The instruction names every register, so each width has its own spelling: 32 columns take 16 registers.
 #define KETCH_NAMES_32 "%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17"
@@ -50,6 +51,7 @@ template <> struct KetchIf<true> { typedef int Type; };
     KETCH_WGMMA(N, Half, Half, float, "+f", "k16.f32." #Half "." #Half, "1, 1, 1, 0, " flag, words ", %1, 1, 1, 1, " flag)
 #define KETCH_WGMMA_BYTES(N, A, B, types, words) KETCH_WGMMA(N, A, B, i32, "+r", "k32.s32." types, "1", words ", %1, 1")
 #define KETCH_WGMMA_WIDTH(N, flag, words)                                                     \
+    KETCH_WGMMA(N, e4m3, e4m3, float, "+f", "k32.f32.e4m3.e4m3", "1, 1, 1", words ", %1, 1, 1, 1") \
     KETCH_WGMMA_HALVES(N, f16, flag, words) KETCH_WGMMA_HALVES(N, bf16, flag, words)          \
     KETCH_WGMMA_BYTES(N, i8, i8, "s8.s8", words) KETCH_WGMMA_BYTES(N, i8, u8, "s8.u8", words) \
     KETCH_WGMMA_BYTES(N, u8, i8, "u8.s8", words) KETCH_WGMMA_BYTES(N, u8, u8, "u8.u8", words)

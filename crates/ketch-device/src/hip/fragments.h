@@ -82,6 +82,11 @@ DEVICE Floats multiply(bf16, bf16, const Fragment& a, const Fragment& b, Floats 
     return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(as<i16>(a), as<i16>(b), c, 0, 0, 0);
 }
 #endif
+#if GFX >= 0x940
+DEVICE Floats multiply(e4m3, e4m3, const Fragment& a, const Fragment& b, Floats c) {
+    return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(__builtin_bit_cast(i64, a), __builtin_bit_cast(i64, b), c, 0, 0, 0);
+}
+#endif
 template <class A, class B> DEVICE Integers multiply(A, B, const Fragment& a, const Fragment& b, Integers c) {
     return with_signs<A, B>(__builtin_bit_cast(i64, a), __builtin_bit_cast(i64, b), c, [](i64 a, i64 b, Integers c) -> Integers {
 #if GFX >= 0x940
@@ -105,14 +110,22 @@ DEVICE Floats multiply(f16, f16, const Fragment& a, const Fragment& b, Floats c)
 DEVICE Floats multiply(bf16, bf16, const Fragment& a, const Fragment& b, Floats c) {
     return AMD_WMMA_16X16X16(f32, bf16)(as<i16>(a), as<i16>(b), c);
 }
+// An instruction takes 16 bytes of depth, and so half of a fragment.
+DEVICE Vector<i32, WORDS / 2> half_of(const Fragment& fragment, u32 half) {
+    Vector<i32, WORDS / 2> words;
+    UNROLL for (u32 i = 0; i < WORDS / 2; i++) words[i] = fragment.words[half * WORDS / 2 + i];
+    return words;
+}
 template <class A, class B> DEVICE Integers multiply(A, B, const Fragment& a, const Fragment& b, Integers c) {
-    UNROLL for (u32 first = 0; first < WORDS; first += WORDS / 2) {
-        Vector<i32, WORDS / 2> x, y;
-        UNROLL for (u32 i = 0; i < WORDS / 2; i++) x[i] = a.words[first + i], y[i] = b.words[first + i];
-        c = AMD_WMMA_16X16X16(i32, iu8)((A)-1 < 0, x, (B)-1 < 0, y, c, false);
-    }
+    UNROLL for (u32 half = 0; half < 2; half++) c = AMD_WMMA_16X16X16(i32, iu8)((A)-1 < 0, half_of(a, half), (B)-1 < 0, half_of(b, half), c, false);
     return c;
 }
+#if GFX >= 0x1200
+DEVICE Floats multiply(e4m3, e4m3, const Fragment& a, const Fragment& b, Floats c) {
+    UNROLL for (u32 half = 0; half < 2; half++) c = AMD_WMMA_16X16X16(f32, fp8_fp8)(half_of(a, half), half_of(b, half), c);
+    return c;
+}
+#endif
 #endif
 
 }  // namespace amd

@@ -11,6 +11,7 @@ typedef long long i64;
 typedef unsigned long long u64;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct e4m3 { u8 bits; };
 
 // The number of blocks is not passed on, since a tighter bound on registers would make the compiler spill them.
 #define KERNEL(threads, blocks) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads)))
@@ -79,6 +80,7 @@ DEVICE u32 narrow_pair_bf16(float low, float high) { return narrow_bf16(low).bit
 DEVICE u32 narrow_pair_bf16_finite(float low, float high) {
     return narrow_pair_bf16(__builtin_fmaxf(__builtin_fminf(low, 0x1.fep127f), -0x1.fep127f), __builtin_fmaxf(__builtin_fminf(high, 0x1.fep127f), -0x1.fep127f));
 }
+constexpr bool CONVERTS_E4M3 = false;
 DEVICE u32 multiply_add_pairs(f16, u32 a, u32 b, u32 c) {
     typedef _Float16 Pair __attribute__((ext_vector_type(2)));
     return __builtin_bit_cast(u32, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b) + __builtin_bit_cast(Pair, c));

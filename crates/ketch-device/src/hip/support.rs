@@ -39,13 +39,18 @@ fn matrix_builtins(gfx: u32) -> &'static [&'static str] {
         AmdMatrices::Mfma if gfx == 0x90a => {
             &["mfma_f32_16x16x16f16", "mfma_f32_16x16x16bf16_1k", "mfma_i32_16x16x16i8"]
         }
-        AmdMatrices::Mfma => &["mfma_f32_16x16x16f16", "mfma_f32_16x16x16bf16_1k", "mfma_i32_16x16x32_i8"],
+        AmdMatrices::Mfma => {
+            &["mfma_f32_16x16x16f16", "mfma_f32_16x16x16bf16_1k", "mfma_i32_16x16x32_i8", "mfma_f32_16x16x32_fp8_fp8"]
+        }
         AmdMatrices::Wmma11 => {
             &["wmma_f32_16x16x16_f16_w32", "wmma_f32_16x16x16_bf16_w32", "wmma_i32_16x16x16_iu8_w32"]
         }
-        AmdMatrices::Wmma12 => {
-            &["wmma_f32_16x16x16_f16_w32_gfx12", "wmma_f32_16x16x16_bf16_w32_gfx12", "wmma_i32_16x16x16_iu8_w32_gfx12"]
-        }
+        AmdMatrices::Wmma12 => &[
+            "wmma_f32_16x16x16_f16_w32_gfx12",
+            "wmma_f32_16x16x16_bf16_w32_gfx12",
+            "wmma_i32_16x16x16_iu8_w32_gfx12",
+            "wmma_f32_16x16x16_fp8_fp8_w32_gfx12",
+        ],
     }
 }
 

@@ -19,6 +19,8 @@ SIM_UNCHECKED Sums sim_product(sim::Meeting meeting, Operand a, Operand b, Sums 
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, ...) sim_product(sim::PRODUCT_BF16, a, b, c, __LINE__)
 #define __builtin_amdgcn_mfma_i32_16x16x16i8(a, b, c, ...) sim_product<i32>(sim::PRODUCT_BYTES, a, b, c, __LINE__)
 #define __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, c, ...) sim_product<i64>(sim::PRODUCT_BYTES, a, b, c, __LINE__)
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, c, ...) sim_product<i64>(sim::PRODUCT_FP8, a, b, c, __LINE__)
+#define __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a, b, c) sim_product(sim::PRODUCT_FP8, a, b, c, __LINE__)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) sim_product(sim::PRODUCT_F16, a, b, c, __LINE__)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) sim_product(sim::PRODUCT_BF16, a, b, c, __LINE__)
 #define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(a_signed, a, b_signed, b, c, clamp) \

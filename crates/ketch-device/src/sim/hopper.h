@@ -6,11 +6,12 @@ namespace sim {
 
 // These have their twins in `tensor_core.rs` and `warpgroup.rs`.
 
-enum ElementType : u32 { F16, BF16, I8, U8 };
+enum ElementType : u32 { F16, BF16, I8, U8, E4M3 };
 constexpr ElementType element_of(f16) { return F16; }
 constexpr ElementType element_of(bf16) { return BF16; }
 constexpr ElementType element_of(i8) { return I8; }
 constexpr ElementType element_of(u8) { return U8; }
+constexpr ElementType element_of(e4m3) { return E4M3; }
 
 struct Product {
     void* accumulators;
@@ -30,7 +31,7 @@ template <u32 COLUMNS, bool TRANSPOSED_B, class A, class B, class Sum>
 SIM_CALL void multiply(LaneAccumulators<Sum>* d, const FragmentA* fragment, u64 a, u64 b, u32 line) {
     static_assert(COLUMNS % 32 == 0 && COLUMNS - 1 < 256, "wgmma takes up to eight bands of 32 columns");
     static_assert(sizeof(B) == 2 || !TRANSPOSED_B, "only 16-bit operands can be transposed");
-    static_assert(sizeof(A) == 2 ? __is_same(A, B) && __is_same(Sum, float) : sizeof(B) == 1 && __is_same(Sum, i32), "wgmma has no such types");
+    static_assert(sizeof(A) == 2 || __is_same(A, e4m3) ? __is_same(A, B) && __is_same(Sum, float) : sizeof(B) == 1 && __is_same(Sum, i32), "wgmma has no such types");
     (void)&IS_ASYNCHRONOUS<Sum>;
     Product product = {d, fragment, a, b, COLUMNS, element_of(A{}), element_of(B{}), TRANSPOSED_B};
     calls.meet(WGMMA, line, (u32*)&product);

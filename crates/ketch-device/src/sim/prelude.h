@@ -11,13 +11,14 @@ typedef long long i64;
 typedef unsigned long long u64;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct e4m3 { u8 bits; };
 
 // The simulator's side. Each of these has its twin in `meeting.rs` or `module.rs`.
 
 namespace sim {
 
 enum Meeting : u32 {
-    BLOCK, WARP, SHUFFLE, MATRICES, TRANSPOSED, PRODUCT_F16, PRODUCT_BF16, PRODUCT_BYTES, ARRIVE, CLUSTER,
+    BLOCK, WARP, SHUFFLE, MATRICES, TRANSPOSED, PRODUCT_F16, PRODUCT_BF16, PRODUCT_BYTES, PRODUCT_FP8, ARRIVE, CLUSTER,
     NAMED, RELEASE_REGISTERS, ACQUIRE_REGISTERS, WGMMA_FENCE, WGMMA, WGMMA_COMMIT, WGMMA_WAIT
 };
 
@@ -195,6 +196,21 @@ DEVICE u32 narrow_pair_bf16(float low, float high) { return narrow_bf16(low).bit
 DEVICE u32 narrow_pair_bf16_finite(float low, float high) {
     return narrow_pair_bf16(__builtin_fmaxf(__builtin_fminf(low, 0x1.fep127f), -0x1.fep127f), __builtin_fmaxf(__builtin_fminf(high, 0x1.fep127f), -0x1.fep127f));
 }
+#define KETCH_E4M3 (__CUDA_ARCH__ >= 890)
+#if KETCH_E4M3
+constexpr bool CONVERTS_E4M3 = true;
+DEVICE float widen_from(e4m3, u8 code) { return (code & 0x7f) == 0x7f ? __builtin_nanf("") : 256 * widen(f16{u16((code & 0x80) << 8 | (code & 0x7f) << 7)}); }
+DEVICE u8 narrow_to(e4m3, float value) {
+    // Finds the greatest code that is no larger, and then the nearer of that and the next.
+    const float size = __builtin_fabsf(value);
+    u8 code = 0;
+    for (u8 bit = 64; bit > 0; bit /= 2) code += widen_from(e4m3{}, code + bit) <= size ? bit : 0;
+    const float tie = (widen_from(e4m3{}, code) + widen_from(e4m3{}, code + 1)) / 2;
+    return value != value ? 0x7f : (code + (size > tie || (size == tie && code % 2))) | (bits_of(value) >> 24 & 0x80);
+}
+#else
+constexpr bool CONVERTS_E4M3 = false;
+#endif
 DEVICE u32 sim_narrow_pair(f16, float low, float high) { return narrow_pair_f16(low, high); }
 DEVICE u32 sim_narrow_pair(bf16, float low, float high) { return narrow_pair_bf16(low, high); }
 template <class Half> DEVICE u32 multiply_add_pairs(Half, u32 a, u32 b, u32 c) {
@@ -248,6 +264,12 @@ template <class A, class B> DEVICE void multiply_add(A, B, i32 (&sums)[4], const
 #if __CUDA_ARCH__ >= 800
 DEVICE void multiply_add(bf16, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, SIM_LINE) {
     sim_multiply(sim::PRODUCT_BF16, sums, a, b0, b1, line);
+}
+#endif
+
+#if KETCH_E4M3
+DEVICE void multiply_add(e4m3, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, SIM_LINE) {
+    sim_multiply(sim::PRODUCT_FP8, sums, a, b0, b1, line);
 }
 #endif
 

@@ -74,7 +74,7 @@ pub fn lines_of(words: impl Fn(usize) -> [u32; 2]) -> Lines {
     array::from_fn(|line| array::from_fn(|word| words(4 * line + word % 4)[word / 4]))
 }
 
-/// `mma.m16n8k16`, or `mma.m16n8k32` for bytes. Takes four sums, four words of A, two of B, and one whose two lowest bits
+/// `mma.m16n8k16`, or `mma.m16n8k32` for 8 bits. Takes four sums, four words of A, two of B, and one whose two lowest bits
 /// say whether A's and B's bytes are signed; gives the sums.
 unsafe fn multiply_add(lanes: &[Thread<'_>; LANES], meeting: Meeting) {
     // SAFETY: a product has eleven words.
@@ -82,6 +82,7 @@ unsafe fn multiply_add(lanes: &[Thread<'_>; LANES], meeting: Meeting) {
     let [a, b] = [1, 2].map(|sign| match meeting {
         Meeting::ProductF16 => ElementType::F16,
         Meeting::ProductBf16 => ElementType::Bf16,
+        Meeting::ProductFp8 => ElementType::E4M3,
         _ if words[0][10] & sign != 0 => ElementType::I8,
         _ => ElementType::U8,
     });
@@ -90,7 +91,7 @@ unsafe fn multiply_add(lanes: &[Thread<'_>; LANES], meeting: Meeting) {
         let rows = Panel::rows(a, &lines_of(|lane| [words[lane][4 + half], words[lane][6 + half]]));
         let mut sums: Sums =
             array::from_fn(|row| array::from_fn(|column| words[4 * row + column / 2][2 * half + column % 2]));
-        Adder::of(lanes[0].grid.arch).multiply_add(&rows, &columns, &mut sums);
+        Adder::of_mma(lanes[0].grid.arch, a).multiply_add(&rows, &columns, &mut sums);
         sums
     });
     // SAFETY: as above.

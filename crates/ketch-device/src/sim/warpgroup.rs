@@ -153,8 +153,8 @@ fn multiply(threads: &Warpgroup<'_>, products: &[Product; WARPGROUP_THREADS], ra
         rows.push(Panel::rows(instruction.a_element, &lines));
     }
 
-    let (b, adder) =
-        (MatrixDescriptor::decode(instruction.b, instruction.is_b_transposed)?, Adder::of(threads[0].grid.arch));
+    let b = MatrixDescriptor::decode(instruction.b, instruction.is_b_transposed)?;
+    let adder = Adder::of_wgmma(instruction.a_element);
     let read = if instruction.is_b_transposed { Reader::transposed_lines } else { Reader::lines };
     for block in 0..instruction.columns as usize / 8 {
         let columns = Panel::columns(instruction.b_element, &read(&reader, &b, block, &warps)?);

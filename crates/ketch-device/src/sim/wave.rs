@@ -27,9 +27,11 @@ pub fn execute(gfx: u32, meeting: Meeting, lanes: &[Thread<'_>]) -> Result<(), S
                     *lane.words.get() = words[source as usize % width][0];
                 }
             }
-            Meeting::ProductF16 | Meeting::ProductBf16 | Meeting::ProductBytes if lanes.len() == width => {
+            Meeting::ProductF16 | Meeting::ProductBf16 | Meeting::ProductBytes | Meeting::ProductFp8
+                if lanes.len() == width =>
+            {
                 let mut words: Vec<Operands> = lanes.iter().map(|lane| *lane.words.get().cast()).collect();
-                multiply_add(AmdMatrices::of(gfx), meeting, &mut words)?;
+                multiply_add(gfx, meeting, &mut words)?;
                 lanes.iter().zip(words).for_each(|(lane, [sums, ..])| *lane.words.get().cast() = sums);
             }
             _ => return Err(format!("reaches {} in a wave of {} threads", meeting.name(), lanes.len())),
@@ -40,7 +42,8 @@ pub fn execute(gfx: u32, meeting: Meeting, lanes: &[Thread<'_>]) -> Result<(), S
 
 /// `C += A B`, where C is 16 x 16. Lane `16 g + r` has the `g`th part of the depth of A's row `r` and of B's column
 /// `r`, and some of C's column `r`.
-fn multiply_add(matrices: AmdMatrices, meeting: Meeting, lanes: &mut [Operands]) -> Result<(), String> {
+fn multiply_add(gfx: u32, meeting: Meeting, lanes: &mut [Operands]) -> Result<(), String> {
+    let matrices = AmdMatrices::of(gfx);
     // The parts of the depth, and the row of a lane's sum `i`.
     let (parts, row): (usize, fn(usize, usize) -> usize) = match matrices {
         AmdMatrices::Mfma => (4, |g, i| 4 * g + i),
@@ -54,12 +57,16 @@ fn multiply_add(matrices: AmdMatrices, meeting: Meeting, lanes: &mut [Operands])
     let line = |operand: usize, r: usize| -> [u32; 8] {
         array::from_fn(|word| lanes[word / (8 / parts) * 16 + r][1 + operand][word % (8 / parts)])
     };
-    let product = if meeting == Meeting::ProductBytes {
+    let product = if matches!(meeting, Meeting::ProductBytes | Meeting::ProductFp8) {
+        let fp8 =
+            Arch::Amd { gfx }.typical().mma.and_then(|mma| mma.fp8_type.filter(|_| meeting == Meeting::ProductFp8));
         product::<32>(|operand, r| {
-            let (words, is_signed) = (line(operand, r), lanes[0][3][operand] != 0);
-            let bytes = words.map(u32::to_le_bytes);
-            array::from_fn(|k| bytes[k / 4][k % 4])
-                .map(|byte| if is_signed { byte.cast_signed().into() } else { byte.into() })
+            let (bytes, is_signed) = (line(operand, r).map(u32::to_le_bytes), lanes[0][3][operand] != 0);
+            array::from_fn(|k| bytes[k / 4][k % 4]).map(|byte| match fp8 {
+                Some(fp8) => fp8.decode(byte) as f32,
+                None if is_signed => byte.cast_signed().into(),
+                None => byte.into(),
+            })
         })
     } else {
         let widen = |bits| {

@@ -2,6 +2,8 @@
 
 mod table;
 
+use ketch_ir::DType;
+
 use crate::Arch;
 
 /// A card. [`Arch::typical`] gives one from the table, and a driver replaces the figures that it knows.
@@ -69,7 +71,9 @@ pub struct Mma {
     pub bf16_rate: Option<f64>,
     /// For 8-bit integers.
     pub int8_rate: f64,
-    /// Whether it takes fp8, at twice the rate of float16.
+    /// The kind of E4M3 that fragments can hold, if they can hold 8-bit floats.
+    pub fp8_type: Option<DType>,
+    /// Whether matrix units take those, at twice the rate of float16. If not, they are widened in registers.
     pub has_fp8: bool,
     /// The registers of each lane that a fragment of A and one of B take.
     pub fragment_registers: [usize; 2],

@@ -1,5 +1,7 @@
 //! The table of GPUs. Figures are from the makers' data sheets and programming guides, unless a comment says otherwise.
 
+use ketch_ir::DType;
+
 use super::{CardSize, CompilerLimits, GpuSpec, Mma};
 use crate::Arch;
 use crate::arch::AmdMatrices;
@@ -57,6 +59,7 @@ fn nvidia(arch: Arch, capability: u32) -> GpuSpec {
         f16_rate,
         bf16_rate: (capability >= 80).then_some(f16_rate),
         int8_rate,
+        fp8_type: Some(DType::F8E4M3Fn),
         has_fp8: capability >= 89,
         fragment_registers: [4, 4],
     };
@@ -107,7 +110,12 @@ fn amd(arch: Arch, gfx: u32) -> GpuSpec {
         AmdMatrices::Wmma12 => [4, 4],
     };
     let has_matrix_units = matrices != AmdMatrices::Packed;
-    let has_fp8 = matches!(gfx, 0x940..0x1000 | 0x1200..);
+    let fp8_type = match gfx {
+        0x940..0x950 => Some(DType::F8E4M3Fnuz),
+        0x950..0x1000 | 0x1200.. => Some(DType::F8E4M3Fn),
+        _ => None,
+    };
+    let has_fp8 = fp8_type.is_some();
     let bf16_rate = (gfx != 0x908).then_some(if has_matrix_units { f16_rate } else { fma_rate });
     GpuSpec {
         arch,
@@ -118,7 +126,7 @@ fn amd(arch: Arch, gfx: u32) -> GpuSpec {
         registers_per_thread: 255,
         shared_bytes_per_block: 64 << 10,
         fma_rate,
-        mma: Some(Mma { has_matrix_units, f16_rate, bf16_rate, int8_rate, has_fp8, fragment_registers }),
+        mma: Some(Mma { has_matrix_units, f16_rate, bf16_rate, int8_rate, fp8_type, has_fp8, fragment_registers }),
         wgmma_rate: None,
         has_async_copy: false,
         has_tma: false,

@@ -117,9 +117,36 @@ fn check(device: &Device, name: &str, multiply: &str) {
     }
 }
 
+/// What becomes of one with 32 small products added to it, for products of 2^-13 and of 2^-14.
+fn sums_of_fp8(device: &Device, multiply: &str) -> [f32; 2] {
+    let body = format!(
+        "const u32 word = in[block_x()], b = 0x02020202; const FragmentA a = {{{{word, word, word, word}}}};
+        float sums[4][4]; for (int i = 0; i < 16; i++) sums[i / 4][i % 4] = 1;
+        {multiply}
+        if (t == 77) out[block_x()] = bits_of(sums[0][3]);"
+    );
+    // B is 2^-8, and A is 2^-5 and then 2^-6.
+    let out = Kernel { body: &body, grid: [2, 1, 1], threads: 128, ..WARP }.run(device, &[0x1010_1010, 0x0808_0808], 2);
+    <[u32; 2]>::try_from(out.unwrap()).unwrap().map(f32::from_bits)
+}
+
 fn sums_are_cut_off(device: &Device) {
     let gpu = device.facts().spec;
     let Some(mma) = gpu.mma else { return };
+    let (all, coarse) = ([1.0 + two(-8), 1.0 + two(-9)], [1.0 + two(-8), 1.0]);
+    if mma.has_fp8 {
+        let is_ada = matches!(gpu.arch, Arch::Nvidia { capability: 89, .. });
+        assert_eq!(
+            sums_of_fp8(device, "multiply_add(e4m3{}, sums[0], a.words, b, b);"),
+            if is_ada { coarse } else { all }
+        );
+    }
+    if gpu.wgmma_rate.is_some() {
+        let multiply = "if (t < 64) shared[t] = b; fence_async_proxy(); sync_block();
+            wgmma_fence(); wgmma<32>(e4m3{}, e4m3{}, sums, a, (u64)(shared_address(shared) / 16 | 8 << 16));
+            wgmma_commit(); wgmma_wait<0>(sums);";
+        assert_eq!(sums_of_fp8(device, multiply), coarse);
+    }
     for name in ["f16", "bf16"].into_iter().take(1 + usize::from(mma.bf16_rate.is_some())) {
         check(device, name, "multiply_add(Half{}, sums[0], a.words, b[0], b[1]);");
         if gpu.wgmma_rate.is_some() {
@@ -134,7 +161,7 @@ fn sums_are_cut_off(device: &Device) {
 
 #[test]
 fn each_simulated_generation_cuts_sums_off() {
-    for arch in ["sm_75", "sm_86", "sm_90a"] {
+    for arch in ["sm_75", "sm_86", "sm_89", "sm_90a"] {
         sums_are_cut_off(&Device::sim(Simulation::of(arch.parse().unwrap())));
     }
 }

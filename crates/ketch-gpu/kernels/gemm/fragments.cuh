@@ -44,7 +44,7 @@ template <class Side, class Fragment, u32 COUNT> struct FragmentReader {
             load_fragment(to, [=, first = first_row + 16 * i](u32 line, u32 chunk) { return rows + Side::position(first + line, first_chunk + chunk); });
         }
         if constexpr (Side::TRANSFORMS) EACH(WORDS) {
-            Accumulator values[WORD_K];
+            typename Side::Number values[WORD_K];
             transforms[turn][i][e].transform(at.args, raw_word(to.words[e], rows, row_of(i, e), k_of(turn, e)), values, peaks);
             // The zeros past K may have become anything, and NaN times the other operand's zero is NaN.
             to.words[e] = has_k(at.args, at.k_tile * TILE_K + k_of(turn, e)) ? narrow_word(values) : 0;
@@ -66,7 +66,7 @@ template <class Side, class Fragment, u32 COUNT> struct FragmentReader {
         return raw;
     }
 
-    static DEVICE u32 narrow_word(const Accumulator (&values)[WORD_K]) {
+    static DEVICE u32 narrow_word(const typename Side::Number (&values)[WORD_K]) {
         u32 word = 0;
         if constexpr (IS_HALF<Element>) word = narrow_pair(Element{}, values[0], values[1]);
         else if constexpr (WORD_K == 1) word = bits_of(values[0]);

@@ -4,7 +4,8 @@
 // results, and takes K a K tile at a time. With split-K, SPLIT_K blocks share the tile's K.
 //
 // Three types are kept apart. An operand lies in memory and in K tiles as its Storage. It is multiplied as its Element,
-// which is a float, a 16-bit float or an 8-bit integer, and products are summed in Accumulator.
+// which is a float of 32, 16 or 8 bits or an 8-bit integer, and products are summed in Accumulator. Fused code gives
+// Elements as Numbers: accumulators, or the codes of 8-bit floats.
 
 #include "cluster.cuh"
 #include "common.cuh"

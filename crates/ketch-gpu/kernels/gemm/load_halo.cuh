@@ -34,7 +34,7 @@ template <class Side> DEVICE void compute_halo(const Position& first, char* stag
             operands[e].fetch(first.args);
         }
         UNROLL for (u32 slot = 0; slot < AT_ONCE; slot++) {
-            Accumulator values[K_WIDTH];
+            typename Side::Number values[K_WIDTH];
             const u32 turn = first_turn + slot;
             operands[slot].evaluate(first.args, values, peaks);
             if (FILLED_POSITIONS > Halo::POSITIONS && Own::position(turn) == Halo::POSITIONS) EACH(K_WIDTH) values[e] = 0;

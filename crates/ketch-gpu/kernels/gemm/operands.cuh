@@ -77,9 +77,9 @@ template <class Side> DEVICE void compute_rows(const Arguments& args, const Tile
     Peaks<1> peaks;
     UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
         if (!exists(turn)) continue;
-        Accumulator elements[CHUNK_K];
+        typename Side::Number elements[CHUNK_K];
         UNROLL for (u32 vector = 0; vector < VECTORS; vector++) {
-            Accumulator values[K_WIDTH];
+            typename Side::Number values[K_WIDTH];
             // What lies past K is not watched, so that the compiler can drop its loads.
             Peaks<1> seen = peaks;
             operands[turn][vector].evaluate(args, values, seen);

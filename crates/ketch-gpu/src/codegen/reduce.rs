@@ -13,6 +13,7 @@ use crate::fuse::precision::Arithmetic;
 use crate::index::Index;
 use crate::memory::Place;
 use crate::plan::{Cost, Step};
+use crate::weight_range::has_wide_scales;
 
 /// The cost above which an operand is stored before a window reads each element several times.
 const MOST_RECOMPUTED: usize = 3;
@@ -132,7 +133,7 @@ impl Codegen<'_> {
                 let (a, b) = (graph[sibling].inputs[0], graph[sibling].inputs[1]);
                 fused.narrow_constants = None;
                 let a = fused.value_or(a, &a_at, &inside, &identity(Reduce::Sum, graph.dtype(a)));
-                fused.narrow_constants = numerics.weight_type(sibling);
+                fused.narrow_constants = numerics.weight_type(sibling).filter(|_| !has_wide_scales(graph, b));
                 let b = fused.value(b, &b_at, &[]);
                 let factors = [a, b].map(|factor| fused.convert(factor, dtype));
                 fused.apply(Op::Binary(Binary::Mul), factors.into(), dtype, Arithmetic::Fused)

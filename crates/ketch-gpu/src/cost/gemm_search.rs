@@ -154,8 +154,10 @@ impl HaloSizes {
 impl GemmProblem {
     /// Each instruction with the shapes that suit it, and their producers.
     fn shapes(&self, settings: &Settings) -> Vec<(Instruction, [usize; 5], usize)> {
+        // Beside `wgmma`, `mma` widens 8-bit floats, and so is for what that cannot do. A halo's `wgmma` cannot flush its sums.
+        let shuns_mma = self.is_fp8 && settings.gpu.wgmma_rate.is_some();
         if let Some(halo) = &self.halo {
-            return halo.shapes(settings);
+            return if shuns_mma { Vec::new() } else { halo.shapes(settings) };
         }
         if self.method == Method::Simt {
             return SIMT_SHAPES.iter().map(|&shape| (Instruction::Fma, shape, 0)).collect();
@@ -173,7 +175,8 @@ impl GemmProblem {
             Instruction::Wgmma => 1,
             _ => 2,
         };
-        (MMA_SHAPES.iter().map(|&shape| (Instruction::Mma, shape, 0)))
+        let mma_shapes = if shuns_mma && has_wgmma && self.m > 32 { &[] } else { MMA_SHAPES };
+        (mma_shapes.iter().map(|&shape| (Instruction::Mma, shape, 0)))
             .chain(wgmma_shapes.iter().map(|&shape| (Instruction::Wgmma, shape, 0)))
             .chain(
                 specialized
@@ -211,7 +214,8 @@ impl GemmProblem {
                     warps_k,
                     split_k,
                     meets_in_memory: split_k > 1 && !gpu.has_clusters,
-                    flushes: self.method == Method::Split && is_long,
+                    flushes: (self.method == Method::Split && is_long)
+                        || (self.is_fp8 && instruction == Instruction::Wgmma),
                     stages: 1,
                     stage_k_tiles: 1,
                     producers,
@@ -250,7 +254,8 @@ impl GemmProblem {
         let can_defer = |tile: &&TileConfig| {
             // Only producers that have TMA do all their work can spare the registers.
             let is_plain = tile.uses_tma(self) && self.has_weights && self.transforms[0].is_none();
-            let has_registers = is_plain && self.method == Method::Direct && tile.shifted_registers().is_some();
+            let has_registers =
+                is_plain && self.method == Method::Direct && !tile.flushes && tile.shifted_registers().is_some();
             has_registers && k_tiles >= 4 && tile.persistent_clusters(self, settings).is_some()
         };
         let deferring: Vec<_> =

@@ -27,6 +27,8 @@ pub struct GemmProblem {
     pub has_weights: bool,
     /// Whether B is 4-bit codes, which the threads that load unpack.
     pub has_codes: bool,
+    /// Whether the operands are 8-bit floats.
+    pub is_fp8: bool,
     /// The vector width of an operand that goes through registers, if one does.
     pub computed_width: Option<usize>,
     /// For A and for B, if it is copied raw.
@@ -44,7 +46,7 @@ pub struct GemmProblem {
 /// How the operands in shared memory are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Method {
-    /// Tensor cores take their 16-bit floats or bytes as they are.
+    /// Tensor cores take their narrow floats or their bytes as they are.
     Direct,
     /// Their floats are split for tensor cores.
     Split,

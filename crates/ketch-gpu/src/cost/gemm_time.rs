@@ -166,7 +166,10 @@ impl GemmProblem {
                 let pace = if load.at_once < 2.0 { costs.lone_fma_time } else { 1.0 };
                 return load.blocks * self.k_tiles(tile) * simt_k_tile(tile, settings, costs) * pace;
             }
-            Instruction::Mma => (tile.warps_m as f64, settings.mma().f16_rate),
+            Instruction::Mma => {
+                let is_widened = self.is_fp8 && !settings.mma().has_fp8;
+                (tile.warps_m as f64, settings.mma().f16_rate / if is_widened { 2.0 } else { 1.0 })
+            }
             // It reads B again for each product.
             Instruction::Wgmma => {
                 let time = costs.wgmma_time * self.halo.map_or(1.0, |_| costs.halo_wgmma_time);

@@ -45,6 +45,8 @@ pub enum Type {
     Stored(DType),
     /// As registers hold it.
     Computed(DType),
+    /// As matrix instructions take it.
+    Multiplied(DType),
 }
 
 /// An enum that a kernel's header defines, and one of its values.

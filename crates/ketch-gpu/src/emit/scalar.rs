@@ -86,6 +86,7 @@ pub fn cast(from: DType, to: DType, x: &str) -> String {
     match to {
         DType::Bool => format!("{x} != 0"),
         DType::F16 | DType::Bf16 => format!("widen(narrow<{to}>((float){x}))"),
+        DType::F32 if from.is_fp8() => format!("{from:?}::decode({x})"),
         DType::F32 if matches!(from, DType::U8 | DType::I8) => format!("float_of_byte(({from}){x})"),
         DType::U8 | DType::I8 if from.is_float() && from != DType::F64 => format!("({to})truncate_to_byte({x})"),
         DType::U64 if from.is_float() => format!("truncate_unsigned({x})"),

@@ -34,6 +34,7 @@ fn bound_of(graph: &Graph, value: Value, of: &dyn Fn(usize) -> Option<f64>) -> O
     let greatest =
         |first: usize| (first..node.inputs.len()).try_fold(0f64, |most, operand| Some(most.max(of(operand)?)));
     match node.op {
+        _ if node.ty.dtype.is_narrow() => None,
         _ if !node.ty.dtype.is_float() => Some(2f64.powi(8 * node.ty.dtype.bytes() as i32)),
         // It may round to infinity.
         _ if node.ty.dtype.bytes() < 4 => None,

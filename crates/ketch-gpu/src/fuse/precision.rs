@@ -148,6 +148,8 @@ fn multiplication(graph: &Graph, value: Value, exactness: &Exactness, settings: 
             let are_bytes = operands.into_iter().all(is_byte);
             (are_bytes && settings.has_byte_matrices()).then_some(operands)
         }
+        // Legalization leaves only those that fragments can hold.
+        _ if graph.dtype(node.inputs[0]).is_fp8() => Some([graph.dtype(node.inputs[0]); 2]),
         (Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. }, DType::F32) if exactness.is_exact_product(value) => {
             None
         }

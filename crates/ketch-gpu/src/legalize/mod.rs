@@ -3,6 +3,7 @@
 mod attention;
 mod channels_last;
 mod deferred_norm;
+mod fp8;
 mod group_norm;
 mod growing_concat;
 mod integer;
@@ -21,11 +22,14 @@ use crate::emit::identity;
 use crate::index::tables;
 use crate::settings::{Libraries, Settings};
 
-const ABILITIES: Abilities = Abilities { unpacking: UnpackBy::Shifts, moves_zero_points: true, quantizes_bytes: true };
+fn abilities(settings: &Settings) -> Abilities {
+    let multiplies = fp8::multiplied_types(settings);
+    Abilities { unpacking: UnpackBy::Shifts, moves_zero_points: true, quantizes_bytes: true, multiplies }
+}
 
 /// The result has no dead nodes, and only a constant is empty, and only a user's operator reads an empty value.
 pub fn legalize(graph: &Graph, settings: &Settings) -> Result<Graph> {
-    let old = &expand(graph, ABILITIES)?;
+    let old = &expand(graph, abilities(settings))?;
     // It has no rules, since folding would undo some of the replacements.
     let mut concats = GrowingConcats::default();
     let mut legal = Rewriter::new(old).copy_with(|r, value| {
@@ -66,6 +70,9 @@ fn replacement(r: &mut Rewriter, old: &Graph, value: Value, settings: &Settings)
             if node.ty.dtype == DType::I32 && settings.has_byte_matrices() && !Gemm::new(old, value).is_thin() =>
         {
             integer::with_byte_operands(r, old, value, takes_libraries)
+        }
+        Op::MatMul | Op::Conv { .. } if old.dtype(node.inputs[0]).is_fp8() => {
+            fp8::in_own_kind(r.graph_mut(), node, &inputs, settings)
         }
         Op::MatMul if node.ty.dtype == DType::F32 && !takes_libraries => {
             deferred_norm::with_norm_deferred(r, old, value)

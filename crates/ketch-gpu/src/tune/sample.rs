@@ -54,7 +54,9 @@ impl Sample {
             let error: f64 = differing().map(square).sum();
             let size: f64 = b.iter().filter(|b| b.is_finite()).map(|b| b * b).sum();
             // Even float32 results may come from operands that were rounded after a different maximum.
-            if error <= 1e-4 * size + 1e-12 * b.len() as f64 {
+            // A step between 8-bit floats is up to an eighth, and their sums differ enough to take it now and then.
+            let share = if expected.dtype().is_fp8() { 1e-3 } else { 1e-4 };
+            if error <= share * size + 1e-12 * b.len() as f64 {
                 return None;
             }
             let (worst, count) = (differing().max_by(|&x, &y| square(x).total_cmp(&square(y)))?, differing().count());

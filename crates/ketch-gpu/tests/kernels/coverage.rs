@@ -13,6 +13,7 @@ use crate::codes::packed_product;
 use crate::decoding::{caches, plain_attentions};
 use crate::float32::{ATTENTION, DOUBLES, PRODUCT, SPLIT_TOLERANCE};
 use crate::folded_norms::post_norm_block;
+use crate::fp8::fp8_layers;
 use crate::halos::halo_layers;
 use crate::hopper::many_tiles;
 use crate::large_norms::LONG_ROWS;
@@ -57,7 +58,7 @@ fn cases() -> impl Iterator<Item = Case> {
         .chain([scatter, caches(1)])
         .chain(plain_attentions())
         .chain(recurrent_layers())
-        .chain([large_depthwise()])
+        .chain([large_depthwise(), fp8_layers().remove(0)])
 }
 
 fn in_its_precision(case: Case) -> (Case, Precision) {

@@ -19,6 +19,7 @@ mod coverage;
 mod decoding;
 mod float32;
 mod folded_norms;
+mod fp8;
 mod halos;
 mod hopper;
 mod integers;

@@ -14,6 +14,7 @@ use crate::codes::packed_product;
 use crate::decoding::{caches, gated_layer, gated_layer_in_blocks, plain_attentions};
 use crate::float32::{ATTENTION, DOUBLES, PRODUCT};
 use crate::folded_norms::post_norm_block;
+use crate::fp8::fp8_layers;
 use crate::halos::halo_layers;
 use crate::integers::{integer_layers, quantized_network};
 use crate::large_norms::LONG_ROWS;
@@ -38,7 +39,8 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
         .chain([large_depthwise()])
         .chain([windowed_attention(), post_norm_block()])
         .chain(halo_layers().step_by(5))
-        .chain([1, 8, 200].map(packed_product));
+        .chain([1, 8, 200].map(packed_product))
+        .chain(fp8_layers());
     let cases = LAYERS
         .iter()
         .chain(TRANSFORMED_A)
@@ -88,6 +90,19 @@ fn turing() {
 #[test]
 fn ampere() {
     compiles_for("sm_80", 1);
+}
+
+/// Only its products of 8-bit floats differ from Ampere's.
+#[test]
+fn ada() {
+    let arch: Arch = "sm_89".parse().unwrap();
+    let compiler = Compiler { toolchain: Toolchain::NvrtcPtx, arch, cache: Cache::default() };
+    let settings = Settings { gpu: arch.typical(), precision: Precision::Split, libraries: Default::default() };
+    let plan = ketch_gpu::lower(&optimized(&fp8_layers()[3].graph), &settings).unwrap();
+    let code = compiler.compile(&plan.steps, &Code::new(), &|_, _| ()).unwrap();
+    let ptx: String = code.values().map(|code| String::from_utf8_lossy(code)).collect();
+    assert!(ptx.contains("m16n8k32.row.col.f32.e4m3.e4m3.f32") && ptx.contains("cvt.rn.satfinite.e4m3x2.f32"));
+    Compiler { toolchain: Toolchain::Nvrtc, ..compiler }.compile(&plan.steps, &Code::new(), &|_, _| ()).unwrap();
 }
 
 #[test]

@@ -21,6 +21,13 @@ impl Graph {
         self.convert(clamped, dtype)
     }
 
+    /// `x / scale`, rounded to their type on every target. Only a cast makes one round to 16 bits.
+    pub fn rounded_quotient(&mut self, x: Value, scale: Value) -> Result<Value> {
+        let (dtype, quotient) = (self.dtype(x), self.binary(Div, x, scale)?);
+        let wide = if dtype.bytes() == 2 { self.cast(quotient, DType::F32)? } else { quotient };
+        self.cast(wide, dtype)
+    }
+
     /// What [`Op::Quantize`] gives for `x` and its `parameters`.
     pub fn spell_quantize(
         &mut self,
@@ -29,16 +36,11 @@ impl Graph {
         blocks: Option<Blocks>,
         saturates: bool,
     ) -> Result<Value> {
-        let (real, codes) = (self.dtype(x), self.dtype(parameters[0]));
-        let wide = if real == DType::F64 { real } else { DType::F32 };
+        let codes = self.dtype(parameters[0]);
+        let wide = if self.dtype(x) == DType::F64 { DType::F64 } else { DType::F32 };
         let zero = self.convert(parameters[0], wide)?;
         self.with_parameters(x, zero, parameters.get(1).copied(), blocks, |graph, x, zero, scale| {
-            let mut scaled = scale.map_or(Ok(x), |scale| graph.binary(Div, x, scale))?;
-            if scale.is_some() && real != wide {
-                // Only a cast makes a target round to 16 bits.
-                scaled = graph.cast(scaled, wide)?;
-                scaled = graph.cast(scaled, real)?;
-            }
+            let scaled = scale.map_or(Ok(x), |scale| graph.rounded_quotient(x, scale))?;
             let scaled = graph.cast(scaled, wide)?;
             if codes.integer_range().is_some() {
                 let rounded = graph.unary(Unary::Round, scaled)?;

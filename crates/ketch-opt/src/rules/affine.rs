@@ -66,7 +66,9 @@ pub fn scale(r: &mut Rewriter, node: &Node) -> Rewritten {
             r.binary(binary, x, scaled).map(Some)
         }
         _ => {
-            let is_plain = |weights: &Tensor| !weights.derivation().is_some_and(Derivation::is_encoded);
+            let is_plain = |weights: &Tensor| {
+                weights.dtype().is_float() && !weights.derivation().is_some_and(Derivation::is_encoded)
+            };
             require!(r.as_constant(constant).is_some_and(is_plain) && fixed_count(r.shape(constant)) != Some(0));
             r.with_origin(&inner.origin, |r| {
                 let weights = scale_weights(r, &inner.op, constant, r.unbroadcast(s))?;

@@ -55,7 +55,7 @@ pub fn attention(r: &mut Rewriter, node: &Node) -> Rewritten {
             return refuse(node, "a part of it keeps float32");
         }
         _ if r.present_value(Exactness::is_exact_product) => return refuse(node, "its operands must not be rounded"),
-        Some(scores) if r.dtype(scores.product) == dtype => scores,
+        Some(scores) if r.dtype(r[scores.product].inputs[0]) == dtype => scores,
         Some(_) => return refuse(node, "its two GEMMs differ in type"),
         None => {
             let steps = "scales, sums, masks and reshapes that each have one reader";

@@ -12,15 +12,18 @@ const MOST_MOVES: usize = 6;
 /// A slice or a gather must keep this share of its operand, all of which is then quantised.
 const LEAST_SHARE: f64 = 0.25;
 
-/// The zero point and the scale, if a node quantises or dequantises a whole tensor of integer bytes with one of each.
+/// The zero point and the scale, if a node quantises or dequantises a whole tensor of bytes with one of each.
 fn parameters(graph: &Graph, node: &Node) -> Option<[f64; 2]> {
     let &[x, zero, scale] = &node.inputs[..] else { return None };
     let types = [graph.dtype(x), node.ty.dtype];
-    let suits = node.op.is_unblocked_quantization()
-        && types.contains(&DType::F32)
-        && (types.contains(&DType::I8) || types.contains(&DType::U8));
+    let suits = node.op.is_unblocked_quantization() && types.contains(&DType::F32);
     let (zero, scale) = suits.then(|| graph.scalar(zero).zip(graph.scalar(scale)))??;
-    SCALES.contains(&scale).then_some([zero, scale])
+    // An infinite code would come back finite.
+    let comes_back = |codes: &DType| match codes {
+        DType::F8E4M3Fn | DType::F8E4M3Fnuz => zero == 0.0,
+        _ => matches!(codes, DType::I8 | DType::U8),
+    };
+    (types.iter().any(comes_back) && SCALES.contains(&scale)).then_some([zero, scale])
 }
 
 /// quantize(dequantize(codes)) = codes, if both have the same parameters.
@@ -63,6 +66,8 @@ pub fn before_moves(r: &mut Rewriter, node: &Node) -> Rewritten {
     require!(matches!(node.op, Op::Quantize { .. }) && parameters(r, node).is_some());
     let moved = r[node.inputs[0]].clone();
     let (count, mut inputs) = (chosen_from(r, &moved), moved.inputs.clone());
+    // No primitive compares 8-bit floats.
+    require!(node.ty.dtype.is_integer() || !matches!(moved.op, Op::Pool(..)));
     require!(count > 0 && comes_from_codes(r, node.inputs[0], MOST_MOVES, &mut { MOST_NODES }));
     for source in &mut inputs[..count] {
         let ty = TensorType::new(node.ty.dtype, r.shape(*source).clone());

@@ -3,7 +3,7 @@
 use ketch_cpu::reference::run;
 use ketch_ir::{DType, Graph, Op, Tensor, TensorType};
 use ketch_opt::{Abilities, expand, merge_siblings, optimize};
-use ketch_testing::{Case, compare};
+use ketch_testing::{Case, compare, random_tensor, tolerance};
 
 use crate::{GPU, expression};
 
@@ -170,6 +170,41 @@ fn a_product_of_codes_is_summed_as_integers() {
             let expanded = expand(&graph, abilities).unwrap();
             assert_eq!(output(&expanded).contains("dequantize"), abilities.moves_zero_points && scales == "[1,96]");
             compare(&run(&expanded, &case.inputs).unwrap()[0], &case.expected[0], 1e-4).unwrap();
+        }
+    }
+}
+
+#[test]
+fn codes_are_multiplied_in_any_type_of_model() {
+    for (codes, real, after) in [
+        ("f8e4m3fn", "f32", "mul(matmul(b, c), c)"),
+        ("f8e5m2", "f16", "cast(mul(matmul(b, c), c))"),
+        ("i8", "f16", "cast(dequantize(matmul(cast(b), c), c, c))"),
+    ] {
+        let text = format!(
+            r#"%b = input "b" : {codes}[5,96]
+            %w = input "w" : {codes}[96,96]
+            %z = constant [0] : {codes}[1,1]
+            %s = constant [0.125] : f32[1,1]
+            %t = input "wt" : f32[1,96]
+            %xf32 = dequantize %b, %z, %s : f32[5,96]
+            %mf32 = dequantize %w, %z, %t : f32[96,96]
+            %xf16 = cast %xf32 : f16[5,96]
+            %mf16 = cast %mf32 : f16[96,96]
+            %y = matmul %x{real}, %m{real} : {real}[5,96]
+            output "y" = %y"#
+        );
+        let mut seeds = 0..;
+        let case = Case::with_inputs(&text, |_, ty| random_tensor(seeds.next().unwrap(), ty.dtype, &ty.shape.hints()));
+        let case = Case { tolerance: tolerance(DType::named(real).unwrap()), ..case };
+        let graph = optimize(&case.graph).unwrap();
+        assert_eq!(output(&graph), after);
+        for abilities in [Abilities::CPU, Abilities { multiplies: &[DType::F8E4M3Fn], ..GPU }] {
+            let expanded = expand(&graph, abilities).unwrap();
+            let product = expanded.values().find(|&value| expanded[value].op == Op::MatMul).unwrap();
+            let factors = expanded.dtype(expanded[product].inputs[1]);
+            assert_eq!(factors.is_fp8(), abilities.multiplies.iter().any(|dtype| dtype.name() == codes));
+            case.check(|case| run(&expanded, &case.inputs));
         }
     }
 }

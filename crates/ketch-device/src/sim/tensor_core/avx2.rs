@@ -117,7 +117,7 @@ mod tests {
                 floats
             };
             let (a, b) = (floats(Panel::rows), floats(Panel::columns));
-            let adder = Adder::of(["sm_80", "sm_90"][round / 2 % 2].parse().unwrap());
+            let adder = Adder::of_mma(["sm_80", "sm_90"][round / 2 % 2].parse().unwrap(), ElementType::F16);
             let (mut plain, panels) = (Sums::default(), [&a, &b].map(|floats| Panel::Floats(Floats { ..*floats })));
             let mut quick = plain;
             for _ in 0..3 {

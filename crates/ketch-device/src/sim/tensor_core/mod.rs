@@ -2,6 +2,7 @@
 //!
 //! Products of floats are exact. A few of them and the accumulator are aligned to the largest of their exponents, and
 //! each is cut off after a fixed number of fractional bits. Those are added exactly, and the sum is cut off to a float32.
+//! The sums of 8-bit floats keep no more fractional bits than their terms.
 //! A product's exponent is the sum of its factors', even where its significand reaches 2. NVIDIA documents none of this:
 //! it is as measured for Microsoft's MMA-Sim and for Khattak and Mikaitis's "Accurate Models of NVIDIA Tensor Cores".
 
@@ -12,6 +13,7 @@ use std::array;
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
+use ketch_ir::DType;
 
 use crate::Arch;
 
@@ -23,6 +25,7 @@ pub enum ElementType {
     Bf16,
     I8,
     U8,
+    E4M3,
 }
 
 /// Eight rows of A or columns of B, each with 32 bytes of K.
@@ -39,6 +42,7 @@ const NAN: i32 = 1_000_000;
 /// The bounds on the largest exponent of some terms that tell what those are.
 const ONLY_ZEROS: i32 = ZERO / 2;
 const SOME_INFINITE: i32 = INFINITE / 2;
+const LEAST_E4M3_EXPONENT: i32 = -6;
 /// The one NaN that tensor cores give.
 const NAN_BITS: u32 = 0x7fff_ffff;
 
@@ -61,6 +65,8 @@ pub struct Floats {
 pub enum Panel {
     Floats(Floats),
     Bytes([[i16; 2 * DEPTH]; 8]),
+    /// Each with its exponent.
+    Fp8([[(f32, i32); 2 * DEPTH]; 8]),
 }
 
 /// Subnormal numbers of a type have its `least` exponent.
@@ -112,19 +118,34 @@ impl Panel {
             ElementType::F16 | ElementType::Bf16 => Self::Floats(floats(bytemuck::cast_ref(lines))),
             ElementType::I8 => Self::Bytes(lines.map(|line| bytemuck::cast::<_, [i8; 32]>(line).map(i16::from))),
             ElementType::U8 => Self::Bytes(lines.map(|line| bytemuck::cast::<_, [u8; 32]>(line).map(i16::from))),
+            ElementType::E4M3 => {
+                let numbers =
+                    |line| bytemuck::cast::<_, [u8; 32]>(line).map(|code| DType::F8E4M3Fn.decode(code) as f32);
+                Self::Fp8(lines.map(|line| numbers(line).map(|value| (value, exponent(value, LEAST_E4M3_EXPONENT)))))
+            }
         }
     }
 }
 
 impl Adder {
-    pub fn of(arch: Arch) -> Self {
-        match arch {
-            Arch::Nvidia { capability: 90.., .. } => Self { terms: 16, fraction_bits: 25 },
+    /// Hopper's `mma` widens 8-bit floats to 16 bits.
+    pub fn of_mma(arch: Arch, element: ElementType) -> Self {
+        match (arch, element) {
+            (Arch::Nvidia { capability: 120.., .. }, ElementType::E4M3) => Self { terms: 32, fraction_bits: 25 },
+            (Arch::Nvidia { capability: 90.., .. }, _) => Self { terms: 16, fraction_bits: 25 },
+            (_, ElementType::E4M3) => Self { terms: 16, fraction_bits: 13 },
             _ => Self { terms: 8, fraction_bits: 24 },
         }
     }
 
-    /// Adds the product of some rows and columns, which are both floats or both bytes. Sums of bytes wrap.
+    pub fn of_wgmma(element: ElementType) -> Self {
+        match element {
+            ElementType::E4M3 => Self { terms: 32, fraction_bits: 13 },
+            _ => Self { terms: 16, fraction_bits: 25 },
+        }
+    }
+
+    /// Adds the product of some rows and columns, which are of one kind. Sums of bytes wrap.
     pub fn multiply_add(self, rows: &Panel, columns: &Panel, sums: &mut Sums) {
         match (rows, columns) {
             (Panel::Floats(a), Panel::Floats(b)) => {
@@ -143,7 +164,14 @@ impl Adder {
                     }
                 }
             }
-            _ => unreachable!("the dialect has no product of floats and bytes"),
+            (Panel::Fp8(rows), Panel::Fp8(columns)) => {
+                for (index, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
+                    for (a, b) in rows[index / 8].chunks(self.terms).zip(columns[index % 8].chunks(self.terms)) {
+                        *sum = self.add_factors(a.iter().zip(b).map(|(&a, &b)| [a, b]), *sum);
+                    }
+                }
+            }
+            _ => unreachable!("the dialect has no product of different kinds"),
         }
     }
 
@@ -157,11 +185,15 @@ impl Adder {
 
     /// Adds one group of a row's and a column's products, from some K on, to a sum.
     fn add_terms(self, a: &Floats, b: &Floats, [row, column, first]: [usize; 3], sum: u32) -> u32 {
-        let (factors, sum) =
-            ((first..first + self.terms).map(|k| (row * DEPTH + k, k * 8 + column)), f32::from_bits(sum));
-        let exponents = factors.clone().map(|(i, j)| a.exponents[i] + b.exponents[j]);
+        let places = (first..first + self.terms).map(|k| (row * DEPTH + k, k * 8 + column));
+        self.add_factors(places.map(|(i, j)| [(a.values[i], a.exponents[i]), (b.values[j], b.exponents[j])]), sum)
+    }
+
+    /// The same, given each factor with its exponent.
+    fn add_factors(self, factors: impl Iterator<Item = [(f32, i32); 2]> + Clone, sum: u32) -> u32 {
+        let (exponents, sum) = (factors.clone().map(|[a, b]| a.1 + b.1), f32::from_bits(sum));
         let largest = exponents.fold(exponent(sum, f32::MIN_EXP - 1), i32::max);
-        let terms = factors.map(|(i, j)| f64::from(a.values[i]) * f64::from(b.values[j])).chain([sum.into()]);
+        let terms = factors.map(|[a, b]| f64::from(a.0) * f64::from(b.0)).chain([sum.into()]);
         let total = match largest {
             ..ONLY_ZEROS => 0.0,
             ONLY_ZEROS..SOME_INFINITE => {
@@ -172,6 +204,7 @@ impl Adder {
         };
         let nearest = total as f32;
         let is_rounded_away = f64::from(nearest).abs() > total.abs() && total.abs() < 2f64.powi(f32::MAX_EXP);
-        if total.is_nan() { NAN_BITS } else { nearest.to_bits() - u32::from(is_rounded_away) }
+        let kept = u32::MAX << (f32::MANTISSA_DIGITS - 1).saturating_sub(self.fraction_bits as u32);
+        if total.is_nan() { NAN_BITS } else { (nearest.to_bits() - u32::from(is_rounded_away)) & kept }
     }
 }

@@ -40,6 +40,7 @@ kernel_config! {
     pub struct OperandConfig {
         storage: Type,
         element: Type,
+        number: Type,
         /// The neighbours along K that each element of the storage serves.
         repeats: usize,
         supply: Enumerator,

@@ -239,7 +239,12 @@ impl<'g> Gemm<'g> {
         }
     }
 
-    /// Computes vectors of an operand in the result's type: from memory, or from the raw elements that the kernel passes in.
+    /// The type in which fused code gives an operand that is multiplied as `element`.
+    fn number_type(&self, element: DType) -> DType {
+        if element.is_fp8() { element } else { self.graph.dtype(self.value) }
+    }
+
+    /// Computes vectors of an operand in that type: from memory, or from the raw elements that the kernel passes in.
     /// The kernel then rounds them to `rounded`.
     fn functor(
         &self,
@@ -257,7 +262,7 @@ impl<'g> Gemm<'g> {
         if side == Side::A || !is_judged_ahead(self.graph, value) {
             fused.watch(value, &element, rounded);
         }
-        let element = fused.convert(element, self.graph.dtype(self.value));
+        let element = fused.convert(element, self.number_type(rounded));
         fused.into_operand(&COORDINATES, vec![element])
     }
 

@@ -159,6 +159,7 @@ impl Codegen<'_> {
             k_varies: gemm.k.as_fixed().is_none(),
             has_weights: matches!(supplies[1], Supply::Packed),
             has_codes: matches!(supplies[1], Supply::Codes),
+            is_fp8: elements[0].is_fp8(),
             computed_width: supplies.iter().any(is_computed).then_some(k_width),
             transforms: supplies.each_ref().map(|supply| supply.raw().map(|raw| raw.cost)),
             a_suits_tma: a_for_tma.is_some() || copy_suits_tma,
@@ -229,7 +230,11 @@ impl Prepared<'_> {
             let config = MultistageConfig { main_loop, load, halo, workspace, arrivals };
             kernel.finish("gemm/multistage.cu", config, geometry, cost)
         };
-        let split = if problem.method == Method::Split { ", split float32" } else { "" };
+        let numbers = match problem.method {
+            Method::Split => ", split float32",
+            _ if problem.is_fp8 => ", fp8",
+            _ => "",
+        };
         let transformed = match problem.transforms.map(|transform| transform.is_some()) {
             [false, false] => "",
             [true, false] => ", A transformed",
@@ -238,7 +243,7 @@ impl Prepared<'_> {
         };
         let halo = gemm.halo.as_ref().map_or(String::new(), |halo| format!(", halo of {}", halo.sizes.positions));
         let tiling = Some(Tiling { problem: problem.clone(), tile: *tile }.into());
-        Step { name: format!("{} ({tile}{split}{transformed}{halo})", whole.name()), tiling, ..step }
+        Step { name: format!("{} ({tile}{numbers}{transformed}{halo})", whole.name()), tiling, ..step }
     }
 
     fn main_loop(&self, kernel: &mut KernelBuilder<'_, '_>, tile: &TileConfig) -> MainLoopConfig {
@@ -259,6 +264,7 @@ impl Prepared<'_> {
             (Method::Simt, _) => ("gemm/multiply_simt.cuh", KTileOrder::Bands),
             (Method::Split, Instruction::Wgmma) => ("gemm/multiply_split_wgmma.cuh", KTileOrder::SplitRows),
             (Method::Split, _) => ("gemm/multiply_split_mma.cuh", KTileOrder::SplitRows),
+            (Method::Direct, Instruction::Wgmma) if tile.flushes => ("gemm/multiply_fp8_wgmma.cuh", KTileOrder::Rows),
             (Method::Direct, Instruction::Wgmma) => ("gemm/multiply_wgmma.cuh", KTileOrder::Rows),
             (Method::Direct, _) => ("gemm/multiply_mma.cuh", KTileOrder::Rows),
         };

@@ -169,7 +169,8 @@ impl Supply {
             .then(|| gemm.functor(kernel, (side, element), gemm.k_width(element), None));
         OperandConfig {
             storage: Type::Stored(self.raw().map_or(element, Raw::storage)),
-            element: Type::Stored(element),
+            element: Type::Multiplied(element),
+            number: Type::Computed(gemm.number_type(element)),
             repeats: self.raw().map_or(1, |raw| raw.repeats),
             supply: Enumerator::of("Supply", mover),
             is_constant: weights.is_some()

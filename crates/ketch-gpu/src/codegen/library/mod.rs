@@ -49,7 +49,7 @@ impl Task {
         };
         let multiplies_bytes = node.ty.dtype == DType::I32 && node.inputs.iter().all(|&x| graph.dtype(x) == DType::I8);
         let (name, mut operation) = match &node.op {
-            _ if !node.ty.dtype.is_float() && !multiplies_bytes => return None,
+            _ if !node.inputs.iter().all(|&x| graph.dtype(x).is_float()) && !multiplies_bytes => return None,
             Op::MatMul => ("matmul", Operation::Product),
             Op::Conv { window, groups } => ("conv", Operation::Convolution(sliding(window, *groups)?)),
             Op::ConvTranspose { window, groups } => {

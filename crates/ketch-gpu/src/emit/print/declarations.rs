@@ -62,7 +62,10 @@ impl Printer<'_> {
             Field::Size(size) => of_args("Offset", self.size(size)),
             Field::Pointer(pointer) => of_args(&format!("{}*", stored_type(pointer.dtype)), self.pointer(*pointer)),
             Field::TensorMap(map) => of_args("const TensorMap&", self.argument(map.0)),
-            Field::Type(Type::Stored(dtype)) => format!("typedef {} {};\n", stored_type(*dtype), type_name(name)),
+            Field::Type(Type::Multiplied(dtype)) if dtype.is_fp8() => format!("typedef e4m3 {};\n", type_name(name)),
+            Field::Type(Type::Stored(dtype) | Type::Multiplied(dtype)) => {
+                format!("typedef {} {};\n", stored_type(*dtype), type_name(name))
+            }
             Field::Type(Type::Computed(dtype)) => format!("typedef {} {};\n", computed_type(*dtype), type_name(name)),
             Field::Functor(functor) => self.functor(&type_name(name), functor),
             Field::AbsentFunctor => format!("typedef Absent {};\n", type_name(name)),
