@@ -4,6 +4,7 @@ session = ketch.InferenceSession("yolo.onnx", precision="fp16")
 outputs = session.run(None, {"images": array})
 """
 
+from ketch import _compilers
 from ketch._errors import (
     DeadlineError,
     DeviceError,
@@ -38,3 +39,5 @@ __all__ = [
     "__version__",
     "quantize",
 ]
+
+_compilers.allow_children()

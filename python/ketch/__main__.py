@@ -10,9 +10,7 @@ def main() -> int:
     # Python's handler would wait for the command to end. A signal that the parent ignores has none.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    words = sys.argv[1:]
-    own_start = sys.orig_argv[1 : len(sys.orig_argv) - len(words)]
-    return _native.run_command([sys.executable, *own_start], words)
+    return _native.run_command(sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(engine::data_files, module)?)?;
     module.add_function(wrap_pyfunction!(engine::has_gpu, module)?)?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(command::isolate_compiler, module)?)?;
     module.add_function(wrap_pyfunction!(provider::check_provider_options, module)?)?;
     module.add_function(wrap_pyfunction!(quantize::quantize, module)?)?;
     module.add_class::<engine::Engine>()

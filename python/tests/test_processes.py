@@ -155,8 +155,11 @@ FORKED_FROM_A_GPU = """
 """
 
 
-@pytest.mark.parametrize("names", ["cuda.so.1 nvrtc.so.13", "amdhip64.so.7 hiprtc.so.7 amd_comgr.so.3"])
-def test_a_child_of_a_stand_in_gpus_user_is_told_to_spawn(script, tmp_path, names):
+CUDA, ROCM = "cuda.so.1 nvrtc.so.13", "amdhip64.so.7 hiprtc.so.7 amd_comgr.so.3"
+
+
+def stand_ins(tmp_path, names):
+    """The variables with which a process finds stand-ins for these libraries."""
     library = Path(os.environ.get("KETCH", "ketch")).with_name("libketch_stand_in.so")
     if not library.exists():
         pytest.skip("needs the stand-in drivers, which `cargo build --workspace` makes")
@@ -164,7 +167,59 @@ def test_a_child_of_a_stand_in_gpus_user_is_told_to_spawn(script, tmp_path, name
     for name in names.split():
         (tmp_path / "lib" / f"lib{name}").symlink_to(library.resolve())
     places = dict.fromkeys(["ROCM_PATH", "CUDA_HOME", "KETCH_CACHE"], str(tmp_path))
-    script(FORKED_FROM_A_GPU, LD_LIBRARY_PATH=str(tmp_path / "lib"), CUDA_VISIBLE_DEVICES="", **places)
+    return {"LD_LIBRARY_PATH": str(tmp_path / "lib"), "CUDA_VISIBLE_DEVICES": "", **places}
+
+
+@pytest.mark.parametrize("names", [CUDA, ROCM])
+def test_a_child_of_a_stand_in_gpus_user_is_told_to_spawn(script, tmp_path, names):
+    script(FORKED_FROM_A_GPU, **stand_ins(tmp_path, names))
+
+
+def test_compilers_run_in_children_that_leave_nothing_behind(script, tmp_path):
+    # The children would fail if they ran this.
+    (tmp_path / "sitecustomize.py").write_text("import os, sys\nif '--serve-compiler' in sys.orig_argv: os._exit(1)")
+    script(
+        """
+        def has_children():
+            # A zombie counts.
+            try:
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except ChildProcessError:
+                return False
+            return True
+
+        check(ketch.InferenceSession(GRAPH), 4)
+        assert has_children()
+        while has_children():
+            time.sleep(0.1)
+        """,
+        **stand_ins(tmp_path, ROCM),
+        PYTHONPATH=os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
+    )
+
+
+def test_a_compiler_that_crashes_is_an_error(script, tmp_path):
+    script(
+        """
+        try:
+            check(ketch.InferenceSession(GRAPH, target="hip"), 4)
+            sys.exit("it ran")
+        except ketch.KetchError as error:
+            assert "hiprtc's process died" in str(error), error
+        """,
+        **stand_ins(tmp_path, ROCM),
+        KETCH_STAND_IN_FAILS="hiprtcCompileProgram",
+    )
+
+
+@pytest.mark.parametrize("name", ["python-that-fails", "application"])
+def test_kernels_are_compiled_where_no_interpreter_can_be_started(script, tmp_path, name):
+    (program := tmp_path / name).write_text("#!/bin/sh\ntouch started; exit 1")
+    program.chmod(0o755)
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.executable = {str(program)!r}")
+    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    script("check(ketch.InferenceSession(GRAPH), 4)", **stand_ins(tmp_path, ROCM), PYTHONPATH=paths)
+    assert (tmp_path / "started").exists() == name.startswith("python")
 
 
 @pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs a GPU")

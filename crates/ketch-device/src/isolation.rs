@@ -9,7 +9,7 @@ use crate::{cuda, hip};
 /// work and never returns, so it must be the first thing that `main` does.
 pub fn isolate_compiler(command: Vec<OsString>, first_argument: Option<&OsStr>) {
     child::enable(command, first_argument, |tool, job| match tool {
-        Tool::Hiprtc => hip::compile_for_parent(job),
+        Tool::Hiprtc(path) => hip::compile_for_parent(path, job),
         Tool::Cubin(path) => cuda::compile_for_parent(path, false, job),
         Tool::Ptx(path) => cuda::compile_for_parent(path, true, job),
     });

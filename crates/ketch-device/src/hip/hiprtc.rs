@@ -1,6 +1,7 @@
 //! AMD's run-time compiler.
 
 use std::ffi::{c_char, c_int};
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::{search, support};
@@ -36,10 +37,15 @@ function_table! {
 }
 
 pub fn library() -> Result<&'static Rtc> {
+    first_loaded(|| search::candidates("hiprtc", &[7, 6]))
+}
+
+/// The process's one hiprtc, which is looked for among some files if it has none yet.
+fn first_loaded(files: impl FnOnce() -> Vec<PathBuf>) -> Result<&'static Rtc> {
     static HIPRTC: OnceLock<Result<Rtc>> = OnceLock::new();
     let find = || {
         // SAFETY: the table follows hiprtc.h, and the library stays loaded.
-        let found = search::find("hiprtc", &[7, 6], |library| unsafe { Functions::load(library) });
+        let found = search::find_among(files(), |library| unsafe { Functions::load(library) });
         let functions = found.map_err(|broken| {
             Error::Unavailable(format!(
                 "hiprtc, AMD's kernel compiler, was not found{broken}: install the HIP runtime of ROCm 6 or 7, \
@@ -86,13 +92,15 @@ fn run_here(library: &Rtc, job: &Compilation) -> std::result::Result<Vec<u8>, Re
     }
 }
 
-pub(crate) fn compile_for_parent(job: &Compilation) -> Result<std::result::Result<Vec<u8>, Refusal>> {
-    Ok(run_here(library()?, job))
+pub(crate) fn compile_for_parent(path: &Path, job: &Compilation) -> Result<std::result::Result<Vec<u8>, Refusal>> {
+    Ok(run_here(first_loaded(|| vec![path.to_owned()])?, job))
 }
 
 fn run(job: &Compilation) -> Result<std::result::Result<Vec<u8>, Refusal>> {
     let library = library()?;
-    let answer = child::run(&Tool::Hiprtc, job).unwrap_or_else(|| Ok(run_here(library, job)));
+    // A child's own search would not find what this process had loaded before, as PyTorch's ROCm is.
+    let answer = search::file_of(library.compile as usize).and_then(|file| child::run(&Tool::Hiprtc(file), job));
+    let answer = answer.unwrap_or_else(|| Ok(run_here(library, job)));
     Ok(answer.unwrap_or_else(|why| Err(Refusal { status: -1, log: format!("hiprtc's {why}") })))
 }
 

@@ -29,7 +29,7 @@ fn loaded(name: &str) -> Option<PathBuf> {
 ///
 /// A second runtime would know none of the first one's streams and memory. So what is loaded comes first, as PyTorch's
 /// own ROCm is, and then the other libraries beside that. PyTorch's wheels leave the version out of their names.
-fn candidates(name: &str, versions: &[u32]) -> Vec<PathBuf> {
+pub fn candidates(name: &str, versions: &[u32]) -> Vec<PathBuf> {
     let versioned = |folder: &Path| -> Vec<_> {
         versions.iter().map(|major| folder.join(format!("lib{name}.so.{major}"))).collect()
     };
@@ -59,8 +59,13 @@ fn system_folders() -> Vec<PathBuf> {
 ///
 /// If there is none, the error has what was wrong with each that was found, or else is empty.
 pub fn find<T>(name: &str, versions: &[u32], read: impl Fn(&Library) -> Result<T, &'static str>) -> Result<T, String> {
+    find_among(candidates(name, versions), read)
+}
+
+/// The same, for the first of these files.
+pub fn find_among<T>(files: Vec<PathBuf>, read: impl Fn(&Library) -> Result<T, &'static str>) -> Result<T, String> {
     let mut broken = String::new();
-    for path in candidates(name, versions) {
+    for path in files {
         let by_loader = path.parent() == Some(Path::new(""));
         if by_loader || path.exists() {
             // SAFETY: loading AMD's libraries has no precondition.
