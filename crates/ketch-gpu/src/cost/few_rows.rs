@@ -9,6 +9,8 @@ use crate::weights::STRIP;
 const SET_LANES: usize = 32;
 const ROUND_K: usize = 256;
 const MOST_SETS: usize = 18;
+/// The rows that the kernel takes on any GPU and in any precision.
+pub const ALWAYS_FEW: usize = 8;
 
 // Counted from the kernel's instructions.
 const LAUNCH_MICROSECONDS: f64 = 1.0;
@@ -39,7 +41,7 @@ impl Multiplier {
         match self {
             Self::Direct => 32,
             Self::Split => 16,
-            Self::Simt => 8,
+            Self::Simt => ALWAYS_FEW,
         }
     }
 

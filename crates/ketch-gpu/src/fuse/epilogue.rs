@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ketch_ir::{Binary, DType, Graph, Op, Value};
 
-use super::horizontal::{MOST_SIBLINGS, appended_axis, are_alike, is_gemv, suit_one_kernel};
+use super::horizontal::{MOST_SIBLINGS, appended_axis, are_alike, suit_one_kernel, takes_siblings};
 use super::refusal::{Attempt, Refusals};
 use super::{Group, Uses, is_anchor, is_elementwise, is_rearrangement};
 
@@ -44,7 +44,7 @@ pub(super) fn grow(graph: &Graph, uses: &Uses, joins_gemvs: bool, refusals: &mut
     let mut growth = Growth { graph, uses, groups, deepest, frames, open_groups };
     for value in graph.values() {
         let last = graph[value].inputs.iter().filter_map(|input| growth.deepest[input.index()]).max();
-        if (joins_gemvs && is_gemv(graph, value)) || appended_axis(graph, value).is_some() {
+        if (joins_gemvs && takes_siblings(graph, value)) || appended_axis(graph, value).is_some() {
             let open = growth.open_groups.get(&last).copied();
             match open.map(|first| (first, growth.sibling_frame(first, value))) {
                 Some((first, Ok(frame))) => {

@@ -1,11 +1,12 @@
 //! Horizontal fusion: finds the *siblings*, small independent anchors that one kernel can do side by side. They are
-//! GEMVs, or appends to KV caches.
+//! GEMVs, a few rows times 4-bit weights, or appends to KV caches.
 
 use std::collections::HashSet;
 
 use ketch_ir::{Combine, Coordinate, Graph, Op, Value};
 
 use crate::codes::Codes;
+use crate::cost::few_rows::ALWAYS_FEW;
 
 /// Each takes registers for its own operands.
 pub const MOST_SIBLINGS: usize = 3;
@@ -36,11 +37,17 @@ pub fn is_gemv(graph: &Graph, value: Value) -> bool {
         && (repeats_a_column(graph, b) || is_weights(graph, b))
 }
 
+/// Whether the node is a product whose kernel can take several matrices.
+pub fn takes_siblings(graph: &Graph, value: Value) -> bool {
+    let rows = || graph.shape(value).iter().rev().skip(1).map(|size| size.hint() as usize).product::<usize>();
+    is_gemv(graph, value) || (Codes::of(graph, value).is_some() && rows() <= ALWAYS_FEW)
+}
+
 fn repeats_a_column(graph: &Graph, matrix: Value) -> bool {
     graph[matrix].op == Op::Broadcast && graph.shape(graph[matrix].inputs[0])[1] == 1
 }
 
-/// Whether alike anchors can share a kernel. That for 4-bit weights takes one row, and beside those only a sum of squares.
+/// Whether alike anchors can share a kernel. That for 4-bit weights takes one operand, and beside those only a sum of squares.
 pub fn suit_one_kernel(graph: &Graph, anchors: &[Value]) -> bool {
     let (packed, others): (Vec<Value>, Vec<Value>) =
         anchors.iter().partition(|&&anchor| Codes::of(graph, anchor).is_some());

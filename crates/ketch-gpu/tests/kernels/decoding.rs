@@ -10,6 +10,7 @@ use crate::{entries, run, run_plan, settings, storage};
 
 on_every_device!(
     a_gated_layer_is_one_kernel,
+    a_few_sequences_share_both_products,
     a_prompt_leaves_weights_packed,
     attention_is_one_kernel,
     a_growing_cache_takes_one_kernel,
@@ -64,6 +65,15 @@ fn a_gated_layer_is_one_kernel(device: &Device) {
         let plan = lower(&case.graph, &settings(device, precision)).unwrap();
         assert_eq!(entries(&plan), ["gemv_codes"]);
         case.clone().stored_as(storage(precision)).check(|case| run_plan(device, plan, &case.inputs));
+    }
+}
+
+fn a_few_sequences_share_both_products(device: &Device) {
+    for (rows, precision) in [(2, Precision::F16), (7, Precision::F16), (3, Precision::F32), (8, Precision::Split)] {
+        let case = gated_layer(rows).stored_as(storage(precision));
+        let plan = lower(&case.graph, &settings(device, precision)).unwrap();
+        assert_eq!(entries(&plan), ["normalize", "gemv_codes"]);
+        case.check(|case| run_plan(device, plan, &case.inputs));
     }
 }
 
