@@ -36,6 +36,7 @@ pub mod exec;
 
 // What all share.
 mod error;
+mod gemm_shape;
 pub mod plan;
 mod settings;
 #[cfg(test)]

@@ -14,6 +14,7 @@ use ketch_opt::{Exactness, Rewriter, without_dead_code};
 use ketch_process::parallel;
 use rayon::prelude::*;
 
+use crate::gemm_shape::GemmShape;
 use crate::settings::FLOAT16_RANGE;
 
 /// Each block of the second GEMM reads a pair of floats for every 32 or more of a row's elements.
@@ -119,11 +120,6 @@ impl Match {
     fn of(graph: &Graph, gemm: Value) -> Option<Self> {
         let node = Some(&graph[gemm]).filter(|node| node.op == Op::MatMul)?;
         graph.as_constant(node.inputs[1]).filter(|weights| weights.shape().len() == 2 && !weights.is_empty())?;
-        let is_thin = graph
-            .shape(node.inputs[0])
-            .count()
-            .as_fixed()
-            .is_some_and(|all| all <= 2 * graph.shape(node.inputs[1])[0].hint());
         let (mut views, mut norm) = (Vec::new(), node.inputs[0]);
         while keeps_rows(graph, norm) && views.len() < MOST_NODES {
             views.insert(0, norm);
@@ -134,7 +130,9 @@ impl Match {
             norm = operand;
             Some(constant)
         });
-        let suits = !is_thin && has_foldable_rows(graph, norm) && follows_gemm(graph, graph[norm].inputs[0]);
+        let suits = has_foldable_rows(graph, norm)
+            && follows_gemm(graph, graph[norm].inputs[0])
+            && !GemmShape::of(graph, gemm).is_thin();
         suits.then_some(Self { gemm, views, norm, gains, shifts })
     }
 

@@ -10,6 +10,7 @@ use super::precision::{Multiplication, Numerics};
 use super::refusal::{Attempt, Refusals};
 use super::{Enclosure, Group, Uses};
 use crate::codes::Codes;
+use crate::gemm_shape::GemmShape;
 use crate::norm_gains::{has_centered_columns, has_foldable_rows, keeps_rows};
 
 /// Few enough that no later limit on inlining stores one of them.
@@ -97,10 +98,8 @@ impl Folding<'_> {
     /// Whether tensor cores multiply it in the type that these rows have, a tile at a time.
     fn suits(&self, gemm: Value, rows: Value) -> bool {
         let (node, stored) = (&self.graph[gemm], self.numerics.storage_type(rows));
-        let Some((n, lines)) = node.ty.shape.split_last().filter(|_| node.op == Op::MatMul) else { return false };
-        let is_thin =
-            [n.clone(), lines.iter().product()].iter().any(|size| size.as_fixed().is_some_and(|size| size <= 2));
-        !is_thin
+        node.op == Op::MatMul
+            && !GemmShape::of(self.graph, gemm).is_thin()
             && Codes::of(self.graph, gemm).is_none()
             && self.graph.shape(node.inputs[1]).len() == 2
             && self.numerics.multiplication(gemm) == Multiplication::TensorCores([stored; 2])

@@ -17,8 +17,8 @@ use ketch_opt::{Abilities, Rewriter, Rewritten, expand, without_dead_code};
 
 use self::growing_concat::GrowingConcats;
 use crate::codegen::attention::{flash, simt};
-use crate::codegen::gemm::Gemm;
 use crate::emit::identity;
+use crate::gemm_shape::GemmShape;
 use crate::index::tables;
 use crate::settings::{Libraries, Settings};
 
@@ -67,7 +67,7 @@ fn replacement(r: &mut Rewriter, old: &Graph, value: Value, settings: &Settings)
         // This is left unused where each GEMM that reads it takes its bytes.
         Op::Dequantize { blocks } => r.graph_mut().spell_dequantize(inputs[0], &inputs[1..], blocks).map(Some),
         Op::MatMul | Op::Conv { .. }
-            if node.ty.dtype == DType::I32 && settings.has_byte_matrices() && !Gemm::new(old, value).is_thin() =>
+            if node.ty.dtype == DType::I32 && settings.has_byte_matrices() && !GemmShape::of(old, value).is_thin() =>
         {
             integer::with_byte_operands(r, old, value, takes_libraries)
         }

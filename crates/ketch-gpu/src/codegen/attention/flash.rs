@@ -8,7 +8,7 @@ use super::{AttentionConfig, COORDINATES, MOST_RECOMPUTED, ScoreConfig};
 use crate::codegen::{Codegen, Result, vector_width};
 use crate::cost::attention::{AttentionSizes, FlashTile};
 use crate::cost::gemm_tile::{Instruction, Method};
-use crate::emit::{ChunkAddress, Functor, Geometry, Include, KernelBuilder, Piece, Type, WgmmaColumns, kernel_config};
+use crate::emit::{ChunkAddress, Functor, Geometry, Include, KernelBuilder, Type, WgmmaColumns, kernel_config};
 use crate::fuse::Group;
 use crate::fuse::precision::{Multiplication, operand_type};
 use crate::index::Index;
@@ -126,7 +126,13 @@ impl Codegen<'_> {
         let (mut chunks, mut copies, mut unmade) = (Vec::new(), Vec::new(), Vec::new());
         for (position, (value, at)) in operands.iter().enumerate() {
             if let Some(half) = half {
-                let pieces = self.chunks_of(*value, at, half, [&mut copies, &mut unmade]);
+                let mut pieces = self.kernel(&[]).chunks(*value, at, &[], half);
+                if pieces.is_none() {
+                    unmade.extend(self.room_for_copy(*value, half));
+                    let copy = self.materialize(*value, half, 3);
+                    pieces = self.kernel(std::slice::from_ref(&copy)).chunks(*value, at, &[], half);
+                    copies.push(copy);
+                }
                 chunks.push(
                     pieces.ok_or_else(|| self.unsupported(group.root, "its operands are not aligned".to_owned()))?,
                 );
@@ -220,25 +226,14 @@ impl Codegen<'_> {
         Ok(sizes.tiles(&settings, methods).into_iter().take(wanted).map(step).collect())
     }
 
-    /// Where each chunk of an operand lies in 16 bits. If that is in a copy, it is added to `copies`, and to `unmade` if
-    /// no step makes it yet.
-    fn chunks_of(
-        &mut self,
-        value: Value,
-        at: &[Index],
-        half: DType,
-        [copies, unmade]: [&mut Vec<(Value, Place)>; 2],
-    ) -> Option<Vec<Piece>> {
-        self.kernel(&[]).chunks(value, at, &[], half).or_else(|| {
-            // A transposition has a better walk in a step of its own.
-            if self.memory.inner_axis(value) == 3 && !self.copies.contains_key(&(value, half, 3)) {
-                let place = self.memory.scratch(value, half, 3);
-                unmade.push((value, place.clone()));
-                self.copies.insert((value, half, 3), place);
-            }
-            let copy = self.materialize(value, half, 3);
-            copies.push(copy.clone());
-            self.kernel(&[copy]).chunks(value, at, &[], half)
-        })
+    /// The place of a new copy of an operand in 16 bits, if the step that prepares attention is to make it. A transposition
+    /// has a better walk in a step of its own.
+    fn room_for_copy(&mut self, value: Value, half: DType) -> Option<(Value, Place)> {
+        if self.memory.inner_axis(value) != 3 || self.copies.contains_key(&(value, half, 3)) {
+            return None;
+        }
+        let place = self.memory.scratch(value, half, 3);
+        self.copies.insert((value, half, 3), place.clone());
+        Some((value, place))
     }
 }

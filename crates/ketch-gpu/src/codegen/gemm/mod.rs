@@ -23,6 +23,7 @@ use crate::cost::gemm_tile::Method;
 use crate::emit::{Functor, KernelBuilder, identity};
 use crate::fuse::Group;
 use crate::fuse::precision::Multiplication;
+use crate::gemm_shape::GemmShape;
 use crate::index::{Index, Within};
 use crate::plan::Step;
 use crate::weight_range::is_judged_ahead;
@@ -61,19 +62,8 @@ pub enum Side {
 
 impl<'g> Gemm<'g> {
     pub fn new(graph: &'g Graph, value: Value) -> Self {
-        let node = &graph[value];
-        let (a, b, shape) = (node.inputs[0], node.inputs[1], &node.ty.shape);
-        let (batch, n, k) = match &node.op {
-            Op::Conv { window, groups } | Op::ConvTranspose { window, groups } => {
-                let channels = graph.shape(a)[1].floor_div(*groups);
-                (Dim::from(*groups), shape[1].floor_div(*groups), Shape::of(&window.size).count() * channels)
-            }
-            _ => {
-                let (batch, matrix) = graph.shape(b).split_at(graph.shape(b).len() - 2);
-                (batch.iter().product(), matrix[1].clone(), matrix[0].clone())
-            }
-        };
-        let m = shape.count().floor_div(&batch * &n);
+        let (a, b) = (graph[value].inputs[0], graph[value].inputs[1]);
+        let GemmShape { batch, m, n, k } = GemmShape::of(graph, value);
         Self { graph, value, a, b, batch, m, n, k, taps_innermost: false, phases: None, halo: None }
     }
 
@@ -108,10 +98,10 @@ impl<'g> Gemm<'g> {
         }
     }
 
-    /// Whether it has too few rows or columns to fill a tile. A size that varies may grow, and so is not too few.
+    /// As [`GemmShape::is_thin`].
     pub fn is_thin(&self) -> bool {
-        let is_at_most = |size: &Dim, most: i64| size.as_fixed().is_some_and(|size| size <= most);
-        is_at_most(&self.m, 2) || is_at_most(&self.n, if self.batch == 1 { 2 } else { 4 })
+        let [batch, m, n, k] = [&self.batch, &self.m, &self.n, &self.k].map(Dim::clone);
+        GemmShape { batch, m, n, k }.is_thin()
     }
 
     /// Whether the batch is the groups of a convolution.
