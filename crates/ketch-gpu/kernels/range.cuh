@@ -4,6 +4,8 @@
 // largest finite magnitude. At the end of the run, `range_check.cu` reads the marks and clears them.
 // There are MARK_COPIES of each word, so that the stores do not queue for one line. `src/ranges.rs` has the same numbers.
 
+#include "range_ends.cuh"
+
 constexpr u32 MARK_COPIES = 16, MARK_PITCH = 1024;
 enum Magnitude : u32 { TOO_SMALL, IN_RANGE, TOO_LARGE };
 
@@ -26,6 +28,7 @@ struct Marks {
 template <u32 HELD> struct Peaks {
     Marks marks[HELD + 1];
     float peaks[HELD + 1] = {};
+    RangeEnds ends;
 
     // If IS_RECTIFIED, a ReLU comes between these values and their narrowing.
     template <u32 SLOT, bool IS_RECTIFIED, int COUNT> DEVICE void see(const Marks& where, const float (&values)[COUNT]) {
@@ -40,7 +43,13 @@ template <u32 HELD> struct Peaks {
         else where.note(peak);
     }
 
+    template <int COUNT> DEVICE void see_ends(float* pair, const float (&values)[COUNT]) {
+        ends.see(pair, values);
+        if constexpr (HELD == 0) ends.report();
+    }
+
     DEVICE void report() {
         if constexpr (HELD > 0) EACH(HELD) marks[e].note(peaks[e]), peaks[e] = 0;
+        ends.report();
     }
 };

@@ -83,6 +83,8 @@ pub struct MemoryMap<'g> {
     constants: HashMap<(Value, Packing), BufferId>,
     /// Pairs of floats for each row: a folded norm's statistics, and the moments of its operand.
     pairs: HashMap<Value, Place>,
+    /// A pair of floats for each value whose range is measured, if any is.
+    pub range_ends: Option<BufferId>,
     status: Option<BufferId>,
     pub offsets: Offsets,
     sources: HashSet<Arc<str>>,
@@ -104,12 +106,17 @@ impl<'g> MemoryMap<'g> {
             places: HashMap::new(),
             constants: HashMap::new(),
             pairs: HashMap::new(),
+            range_ends: None,
             status: None,
             offsets: Offsets::of(graph),
             sources: HashSet::new(),
         };
         memory.plan.inputs = memory.ports(graph.inputs(), &BufferKind::Input);
         memory.plan.outputs = memory.ports(graph.outputs(), &BufferKind::Output);
+        if let pairs @ 1.. = fusion.range_ends.count() {
+            let ty = TensorType::new(DType::F32, Shape::of(&[pairs, 2]));
+            memory.range_ends = Some(memory.temporary("range ends".to_owned(), &ty, BufferKind::Scratch).buffer);
+        }
         for value in graph.values().filter(|value| fusion.stored[value.index()]) {
             if !fusion.enclosures.contains_key(&value) && !memory.places.contains_key(&value) {
                 let place = memory.scratch(value, memory.storage_type(value), memory.inner_axis(value));

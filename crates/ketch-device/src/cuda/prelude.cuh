@@ -50,6 +50,19 @@ DEVICE u32 shuffle_bits(u32 value, int lane) { return __shfl_sync(~0u, value, la
 DEVICE u32 compare_and_swap(u32* at, u32 expected, u32 value) { return atomicCAS(at, expected, value); }
 DEVICE u64 compare_and_swap(u64* at, u64 expected, u64 value) { return atomicCAS(at, expected, value); }
 
+// Sets *at to the greater of that and `value`. Every lane of a warp that makes a call gives it the same `at`.
+DEVICE void raise_to(u32* at, u32 value) {
+#if __CUDA_ARCH__ >= 800
+    u32 lanes, earlier;
+    asm volatile("activemask.b32 %0;" : "=r"(lanes));
+    asm volatile("redux.sync.max.u32 %0, %0, %1;" : "+r"(value) : "r"(lanes));
+    asm("mov.u32 %0, %%lanemask_lt;" : "=r"(earlier));
+    if (lanes & earlier) return;
+#endif
+    // Atomics on one word take turns, and after the first few hardly any would change it.
+    if (value > *(volatile u32*)at) atomicMax(at, value);
+}
+
 // Counters that order blocks. What a block wrote before a barrier and then a `count_up`, another can read after its
 // `wait_for_count` and then a barrier. It may wait only for blocks that it knows have started.
 

@@ -51,6 +51,9 @@ template <class Word> DEVICE Word ketch_swap(Word* at, Word expected, Word value
 }
 DEVICE u32 compare_and_swap(u32* at, u32 expected, u32 value) { return ketch_swap(at, expected, value); }
 DEVICE u64 compare_and_swap(u64* at, u64 expected, u64 value) { return ketch_swap(at, expected, value); }
+DEVICE void raise_to(u32* at, u32 value) {
+    if (value > *(volatile u32*)at) __hip_atomic_fetch_max(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
 
 DEVICE u32 count_up(u32* counter) { return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT); }
 DEVICE void wait_for_count(const u32* counter, u32 least) {

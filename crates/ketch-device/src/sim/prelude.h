@@ -156,6 +156,9 @@ DEVICE u32 shuffle_xor_bits(u32 value, int mask, SIM_LINE) { return shuffle_bits
     }
 SIM_COMPARE_AND_SWAP(u32)
 SIM_COMPARE_AND_SWAP(u64)
+DEVICE void raise_to(u32* at, u32 value) {
+    for (u32 seen = 0, found; value > seen && (found = compare_and_swap(at, seen, value)) != seen;) seen = found;
+}
 
 SIM_CALL u32 count_up(u32* counter) {
     sim::calls.write(counter, sizeof(u32), sizeof(u32));

@@ -8,7 +8,7 @@ use super::elementwise::Target;
 use super::{Codegen, Result};
 use crate::emit::Expr;
 use crate::memory::Place;
-use crate::plan::{Argument, BufferKind, Cost, HostCall, Kernel, Launch, Region, Step, Work};
+use crate::plan::{Argument, BufferKind, HostCall, Kernel, Launch, Region, Step, Work};
 use crate::weights::Packing;
 
 /// What every GPU allows.
@@ -142,12 +142,6 @@ impl Codegen<'_> {
         let work = Work::Host(HostCall { custom: custom.clone(), inputs: types });
         let call = self.plain_step(custom.name.clone(), work, reads.clone(), writes.clone());
         downloads.chain([call]).chain(uploads).collect()
-    }
-
-    fn plain_step(&self, name: String, work: Work, reads: Vec<Region>, writes: Vec<Region>) -> Step {
-        let bytes = reads.iter().chain(&writes).map(|region| region.run_bytes as f64).sum();
-        let cost = Cost { operations: 0.0, bytes, microseconds: self.memory.settings.streaming_microseconds(bytes) };
-        Step { name, origins: Vec::new(), work, reads, writes, cost, tiling: None }
     }
 }
 

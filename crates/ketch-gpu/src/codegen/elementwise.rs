@@ -4,6 +4,7 @@ use ketch_ir::{Dim, Shape, TensorType, Value};
 
 use super::{Codegen, spread, vector_width};
 use crate::emit::{Expr, Functor, Fused, Geometry, kernel_config};
+use crate::fuse::Group;
 use crate::fuse::layout::axis_order;
 use crate::index::Index;
 use crate::memory::{Location, MemoryMap, Place};
@@ -98,6 +99,16 @@ impl Codegen<'_> {
         let (ty, read_axis) = (&self.graph[value].ty, self.memory.natural_axis(value));
         self.store_each("elementwise", ty, read_axis, &[], Target::Own(value), &|fused, at| {
             fused.compute(value, at, &[])
+        })
+    }
+
+    /// Takes an end of a range, which another kernel has found, through its epilogue. That gives a scale and a zero point.
+    pub(super) fn range_end(&mut self, group: &Group) -> Step {
+        let axis = self.memory.natural_axis(group.root);
+        let walk = Walk { shape: self.graph.shape(group.root), inner: axis, read_axis: axis };
+        self.each_vector("scale of a range", walk, &[], &|fused, at| {
+            let end = fused.compute(group.root, at, &[]);
+            fused.store_group(group, at, vec![end]);
         })
     }
 

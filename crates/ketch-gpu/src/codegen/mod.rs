@@ -29,7 +29,7 @@ use crate::fuse::layout::axis_order;
 use crate::fuse::{Fusion, Group, is_anchor};
 use crate::index::Index;
 use crate::memory::{MemoryMap, Place};
-use crate::plan::{Choices, Region, Step};
+use crate::plan::{Choices, Cost, Region, Step, Work};
 use crate::settings::Settings;
 
 /// Alternatives over all kinds of step. Compiling them is most of the minute that a tuning may take on 16 cores.
@@ -49,6 +49,7 @@ pub fn generate(graph: &Graph, fusion: &Fusion, settings: &Settings, alternative
         1 + alternatives.min((MOST_ALTERNATIVES / kinds_of_group(graph, &fusion.groups)).max(FEWEST_ALTERNATIVES));
     let (choices, copies, summaries) = Default::default();
     let mut codegen = Codegen { graph, memory, wanted, choices, copies, summaries };
+    codegen.clear_range_ends();
     for group in &fusion.groups {
         codegen.memory.watches.begin_group(codegen.choices.len());
         if codegen.call_library(group) {
@@ -112,6 +113,9 @@ impl<'g> Codegen<'g> {
                 vec![self.simt_attention(group, scale, guard)]
             }
             &Op::Attention { scale, guard, mask: None } => self.flash_attention(group, scale, guard)?,
+            Op::Reduce(..) if self.memory.fusion.range_ends.pair_with(group.root).is_some() => {
+                vec![self.range_end(group)]
+            }
             Op::Reduce(reduce, axes) => self.reduction(group, *reduce, axes),
             &Op::ArgReduce { axis, largest, last } => self.search(group, axis, largest, last),
             Op::Pool(pool, window) => self.pool(group, *pool, window),
@@ -159,6 +163,21 @@ impl<'g> Codegen<'g> {
             self.copies.insert(key, place);
         }
         (value, self.copies[&key].clone())
+    }
+
+    /// Kernels only raise the ends of a range, so all start at zero.
+    fn clear_range_ends(&mut self) {
+        if let Some(buffer) = self.memory.range_ends {
+            let writes = vec![self.memory.whole(buffer)];
+            self.choices.push(vec![self.plain_step("clear the ranges".to_owned(), Work::Fill(0), Vec::new(), writes)]);
+        }
+    }
+
+    /// A step whose time is that of the bytes it moves.
+    fn plain_step(&self, name: String, work: Work, reads: Vec<Region>, writes: Vec<Region>) -> Step {
+        let bytes = reads.iter().chain(&writes).map(|region| region.run_bytes as f64).sum();
+        let cost = Cost { operations: 0.0, bytes, microseconds: self.memory.settings.streaming_microseconds(bytes) };
+        Step { name, origins: Vec::new(), work, reads, writes, cost, tiling: None }
     }
 
     /// Starts a kernel that reads these copies in place of their values.

@@ -90,6 +90,23 @@ impl<'a, 'g> KernelBuilder<'a, 'g> {
         Pointer { slot: Some(slot), dtype: DType::U8 }
     }
 
+    /// The pair of a range's ends at a position among all of them, which the kernel reads and may raise. The position is
+    /// part of the argument, so that layers of one kind share a kernel.
+    pub(super) fn range_ends(&mut self, position: usize, raises: bool) -> Pointer {
+        const PAIR_BYTES: usize = 2 * size_of::<f32>();
+        let Some(buffer) = self.memory.range_ends else { return Pointer::null(DType::F32) };
+        let (offset, dtype) = (position * PAIR_BYTES, DType::F32);
+        let region = Region::contiguous(buffer, offset, PAIR_BYTES);
+        note(&mut self.reads, region);
+        if raises {
+            note(&mut self.writes, region);
+        }
+        Pointer {
+            slot: Some(self.arguments.slot(Argument::Pointer { buffer, offset }, Declared::Pointer(dtype))),
+            dtype,
+        }
+    }
+
     /// A tensor map for fetching a matrix, which lies in a region, so many rows at a time.
     pub fn read_by_tma(&mut self, region: Region, matrix: Matrix, box_rows: usize) -> TensorMap {
         note(&mut self.reads, region);

@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = kernel_files!(
     "quantize.cuh"
     "range.cuh"
     "range_check.cu"
+    "range_ends.cuh"
     "reduce.cu"
     "scan.cu"
     "simt_lanes.cuh"

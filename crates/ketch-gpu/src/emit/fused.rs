@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ketch_ir::{Binary, Coordinate, DType, Dim, Op, PadMode, Tensor, Value};
+use ketch_ir::{Binary, Coordinate, DType, Dim, Op, PadMode, Reduce, Tensor, Value};
 
 use super::address::parts;
 use super::builder::KernelBuilder;
@@ -121,6 +121,9 @@ impl<'g> Fused<'_, '_, 'g> {
                 self.value(node.inputs[0], &at, conditions)
             }
             &Op::Normalize { center, .. } => self.folded_norm(value, center, at, conditions),
+            &Op::Reduce(reduce, _) if let Some(pair) = self.memory().fusion.range_ends.pair_with(value) => {
+                self.range_end(pair, reduce)
+            }
             op if op.is_view() => self.value(node.inputs[0], &operand_coordinates(graph, value, at), conditions),
             _ => {
                 let operands = node.inputs.iter().map(|&input| self.value(input, at, conditions)).collect();
@@ -138,6 +141,19 @@ impl<'g> Fused<'_, '_, 'g> {
             element = self.apply(Op::Binary(binary), operands, DType::F32, Arithmetic::Exact);
         }
         element
+    }
+
+    /// An extreme of a tensor and zero, from the magnitude that the tensor's own kernel has found.
+    fn range_end(&mut self, pair: usize, reduce: Reduce) -> Expr {
+        let (local, pointer) = (self.local(Holding::LoadedUniform), self.kernel.range_ends(pair, false));
+        let address = Address { pointer, offset: i64::from(reduce == Reduce::Max).into() };
+        self.phases.fetch.push(Statement::Load(local, address, Vec::new()));
+        let magnitude = Expr::new(ExprKind::Local(local), DType::F32);
+        if reduce == Reduce::Max {
+            return magnitude;
+        }
+        let operands = vec![Expr::literal(&Tensor::scalar_of(DType::F32, 0.0)), magnitude];
+        self.apply(Op::Binary(Binary::Sub), operands, DType::F32, Arithmetic::Exact)
     }
 
     /// The value's one rounding: what the readers of its stored copy see.
@@ -365,10 +381,18 @@ impl<'g> Fused<'_, '_, 'g> {
     /// A functor that takes the anchor's elements at `at` through the group's epilogue. Those of its siblings follow them.
     pub fn into_result(mut self, coordinates: &[&'static str], group: &Group, at: Vec<Index>) -> Functor {
         let graph = self.kernel.memory.graph;
-        let (anchors, dtype) = (group.anchors(graph), graph.dtype(group.root));
-        let given =
-            |(&anchor, first): (&Value, usize)| (anchor, (at.clone(), Expr::new(ExprKind::Given(first), dtype)));
-        let mut members: HashMap<_, _> = anchors.iter().zip((0..).step_by(self.width)).map(given).collect();
+        let (count, dtype) = (group.anchors(graph).len() * self.width, graph.dtype(group.root));
+        let given = (0..count).step_by(self.width).map(|first| Expr::new(ExprKind::Given(first), dtype));
+        self.store_group(group, &at, given.collect());
+        self.into_functor(coordinates, Method::Store(dtype, count))
+    }
+
+    /// Applies a group's epilogue to the elements that each of its anchors has at `at`, and stores what is read elsewhere.
+    pub fn store_group(&mut self, group: &Group, at: &[Index], elements: Vec<Expr>) {
+        let graph = self.kernel.memory.graph;
+        let anchors = group.anchors(graph);
+        let mut members: HashMap<_, _> =
+            anchors.iter().zip(elements).map(|(&anchor, expr)| (anchor, (at.to_vec(), expr))).collect();
         for &member in group.epilogue.iter().filter(|member| !anchors.contains(member)) {
             let node = &graph[member];
             let Some((at, first)) = node.inputs.iter().find_map(|input| members.get(input)).cloned() else { continue };
@@ -387,13 +411,16 @@ impl<'g> Fused<'_, '_, 'g> {
         for member in group.members() {
             let (at, expr) = &members[&member];
             self.store_value(member, at, expr.clone());
+            if let Some(pair) = self.memory().fusion.range_ends.pair_of(member) {
+                let (vector, stored) = (self.local(Holding::Each), self.rounded(member, expr.clone()));
+                let span = Statement::Span(self.kernel.range_ends(pair, true), vector);
+                self.phases.finish.extend([Statement::Let(vector, stored), span]);
+            }
         }
         if let Some(rows) = self.memory().fusion.folded_norms.measured_in(group) {
             let vector = self.local(Holding::Each);
             self.phases.finish.extend([Statement::Let(vector, members[&rows].1.clone()), Statement::Measure(vector)]);
         }
-        let count = anchors.len() * self.width;
-        self.into_functor(coordinates, Method::Store(dtype, count))
     }
 
     fn into_functor(self, coordinates: &[&'static str], method: Method) -> Functor {

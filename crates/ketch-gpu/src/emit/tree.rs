@@ -154,6 +154,8 @@ pub enum Statement {
     },
     /// Adds an array to the moments of its row, which only a GEMM's epilogue keeps.
     Measure(Local),
+    /// Widens a pair of a range's ends to hold an array.
+    Span(Pointer, Local),
 }
 
 /// The last phase of a [`Functor`], with the type and number of the `values` that it fills or takes. Each may

@@ -12,6 +12,7 @@ pub mod horizontal;
 mod inline;
 pub mod layout;
 pub mod precision;
+mod range_ends;
 mod refusal;
 mod sampling;
 mod text;
@@ -22,6 +23,7 @@ use ketch_ir::{Dim, Graph, Op, Value};
 
 use self::folded_norms::{FoldedNorms, Folding};
 use self::precision::Numerics;
+use self::range_ends::RangeEnds;
 use self::refusal::Refusals;
 pub use self::text::FusionText;
 use crate::settings::{Libraries, Settings};
@@ -70,6 +72,8 @@ pub struct Fusion {
     pub numerics: Numerics,
     /// The norms that are in no group.
     pub folded_norms: FoldedNorms,
+    /// The reductions that their operands' kernels do.
+    pub range_ends: RangeEnds,
     /// For each value with a buffer of its own, the root of the last group that reads any of it.
     last_readers: HashMap<Value, Value>,
     /// The fusions that did not fire.
@@ -119,7 +123,12 @@ fn enlarges(graph: &Graph, gather: Value, data: Value) -> bool {
 pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
     let uses = Uses { users: graph.users(), outputs: graph.outputs().iter().map(|output| output.1).collect() };
     let mut refusals = Refusals::default();
-    let mut groups = epilogue::grow(graph, &uses, settings.libraries != Libraries::Always, &mut refusals);
+    let has_own_kernels = settings.libraries != Libraries::Always;
+    let mut groups = epilogue::grow(graph, &uses, has_own_kernels, &mut refusals);
+    let mut range_ends = RangeEnds::default();
+    if has_own_kernels {
+        range_ends = RangeEnds::find(graph, &uses, &owners_of(&groups), &mut groups, &mut refusals);
+    }
     let mut owners = owners_of(&groups);
     let numerics = Numerics::choose(graph, &uses.users, settings);
     let enclosures = concat::enclose(graph, &uses, &owners, &numerics.exactness, &mut refusals);
@@ -148,6 +157,7 @@ pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
         costs,
         numerics,
         folded_norms,
+        range_ends,
         last_readers: HashMap::new(),
         refusals,
     };
@@ -182,6 +192,11 @@ impl Fusion {
             }
         }
         (inlined, read)
+    }
+
+    /// Whether a group has work that only Ketch's own kernels can do.
+    pub fn needs_own_kernel(&self, group: &Group) -> bool {
+        self.folded_norms.involve(group) || group.members().any(|member| self.range_ends.pair_of(member).is_some())
     }
 
     /// Whether a value is a view of memory that no kernel reads after this group's.

@@ -17,6 +17,8 @@ pub enum Attempt {
     InPlace,
     /// To have the GEMMs on either side of a norm do its work.
     Folding,
+    /// To have the kernel that stores a tensor find an end of its range.
+    Measuring,
 }
 
 /// An attempt that failed.
@@ -48,6 +50,7 @@ impl fmt::Display for Refusal {
             Attempt::Inlining => write!(f, "is not inlined"),
             Attempt::InPlace => write!(f, "is not assembled in place"),
             Attempt::Folding => write!(f, "is not folded into GEMMs"),
+            Attempt::Measuring => write!(f, "is not found by its operand's kernel"),
         }?;
         write!(f, ": {}", self.reason)
     }

@@ -24,7 +24,9 @@ impl Sample {
     /// Runs the step over poisoned memory. `dtypes` gives each buffer's element type.
     pub fn of_run(instance: &Stepper<'_>, step: &Step, function: &Loaded, dtypes: &[DType]) -> Result<Self> {
         let buffers = &instance.program.plan().buffers;
-        let results = step.writes.iter().filter(|region| !buffers[region.buffer.0].is_workspace);
+        // A step builds on what it also reads, such as the ends of a range.
+        let is_result = |region: &&Region| !buffers[region.buffer.0].is_workspace && !step.reads.contains(region);
+        let results = step.writes.iter().filter(is_result);
         let windows: Vec<_> = results.flat_map(|region| windows(region).map(move |window| (region, window))).collect();
         for (region, window) in &windows {
             // The gaps between runs belong to other values.

@@ -33,6 +33,7 @@ mod nvrtc;
 mod order;
 mod plans;
 mod random;
+mod range_ends;
 mod recurrent;
 mod refusals;
 mod sizes;

@@ -22,6 +22,7 @@ use crate::layers::{LAYERS, layer};
 use crate::masks::windowed_attention;
 use crate::optimized;
 use crate::order::{scan_graphs, scatter_graph, sort_graphs};
+use crate::range_ends::measured_product;
 use crate::sizes::varying_layers;
 use crate::suppress::suppress_graph;
 use crate::transforms::TRANSFORMED_A;
@@ -40,7 +41,8 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
         .chain([windowed_attention(), post_norm_block()])
         .chain(halo_layers().step_by(5))
         .chain([1, 8, 200].map(packed_product))
-        .chain(fp8_layers());
+        .chain(fp8_layers())
+        .chain([measured_product()]);
     let cases = LAYERS
         .iter()
         .chain(TRANSFORMED_A)

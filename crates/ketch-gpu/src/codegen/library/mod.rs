@@ -147,7 +147,7 @@ impl Codegen<'_> {
         let is_fixed = || self.graph.scope().symbols().is_empty();
         let wanted = self.memory.settings.libraries == Libraries::Auto && self.wanted > 1 && is_fixed();
         let wanted =
-            wanted && !self.memory.fusion.folded_norms.involve(group) && Codes::of(self.graph, group.root).is_none();
+            wanted && !self.memory.fusion.needs_own_kernel(group) && Codes::of(self.graph, group.root).is_none();
         let task = wanted.then(|| Task::of(self.graph, group.root)).flatten();
         task.and_then(|task| self.fused_calls(group, &task, false)).unwrap_or_default()
     }

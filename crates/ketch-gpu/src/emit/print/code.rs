@@ -173,6 +173,7 @@ impl Printer<'_> {
                 )
             }
             Statement::Measure(vector) => format!("peaks.measure({})", vector.name()),
+            Statement::Span(pair, vector) => format!("peaks.see_ends({}, {})", self.pointer(*pair), vector.name()),
         }
     }
 
