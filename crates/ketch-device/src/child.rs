@@ -17,7 +17,7 @@ use std::time::Duration;
 use ketch_process::PerProcess;
 
 use crate::lock;
-use crate::rtc::{Compilation, Refusal};
+use crate::rtc::{Answer, Compilation, Refusal};
 
 const ARGUMENT: &str = "--serve-compiler";
 /// What a child says first. The program's files may have been upgraded since the parent started.
@@ -56,9 +56,6 @@ impl Tool {
         }
     }
 }
-
-/// What a compiler makes of a job.
-type Answer = Result<Vec<u8>, Refusal>;
 
 /// Does a job in a child, or says why there is no compiler.
 pub(crate) type Compile = fn(&Tool, &Compilation) -> crate::Result<Answer>;

@@ -24,18 +24,21 @@ pub(crate) struct Compilation {
     pub options: Vec<String>,
 }
 
+/// What a compiler makes of a job.
+pub(crate) type Answer = Result<Vec<u8>, Refusal>;
+
 pub(crate) struct Refusal {
     pub status: c_int,
     pub log: String,
 }
 
 impl Rtc {
-    pub fn run(&self, job: &Compilation) -> Result<Vec<u8>, Refusal> {
+    pub fn run(&self, job: &Compilation) -> Answer {
         self.run_with(job, None)
     }
 
     /// With an empty header of a given name.
-    pub fn run_with(&self, job: &Compilation, header: Option<&CStr>) -> Result<Vec<u8>, Refusal> {
+    pub fn run_with(&self, job: &Compilation, header: Option<&CStr>) -> Answer {
         let strings = [&job.text, &job.file_name].into_iter().chain(&job.options);
         let strings: Result<Vec<_>, NulError> = strings.map(|text| CString::new(text.as_str())).collect();
         let strings = strings.map_err(|_| Refusal { status: -1, log: "the source holds a zero byte ".to_owned() })?;

@@ -2,7 +2,8 @@
 
 use ketch_ir::{DType, Element, Tensor, with_element};
 
-pub(crate) fn tensor_from(dtype: DType, shape: &[usize], mut element: impl FnMut() -> f64) -> Tensor {
+/// A tensor of the numbers that `element` gives in turn.
+pub fn tensor_from(dtype: DType, shape: &[usize], mut element: impl FnMut() -> f64) -> Tensor {
     let count: usize = shape.iter().product();
     if dtype.is_narrow() {
         let codes: Vec<_> = (0..count).map(|_| dtype.encode(element())).collect();

@@ -20,5 +20,6 @@ mod recurrent;
 pub use case::{Case, check_random_graphs, random_tensor, seeds};
 pub use compare::{compare, tolerance};
 pub use decisions::deciding_case;
+pub use fill::tensor_from;
 pub use generate::{Family, Recipe};
 pub use recurrent::recurrent_layers;

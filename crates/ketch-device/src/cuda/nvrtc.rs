@@ -13,7 +13,7 @@ use super::search;
 use crate::child::{self, Tool};
 use crate::compiler::Compiler;
 use crate::library::{function_table, reason};
-use crate::rtc::{Compilation, Refusal, Rtc};
+use crate::rtc::{Answer, Compilation, Refusal, Rtc};
 use crate::{Arch, Error, Request, Result, lock};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
@@ -164,12 +164,12 @@ impl Nvrtc {
         }
     }
 
-    fn run_here(&self, stops_at_ptx: bool, job: &Compilation) -> std::result::Result<Vec<u8>, Refusal> {
+    fn run_here(&self, stops_at_ptx: bool, job: &Compilation) -> Answer {
         if stops_at_ptx { &self.to_ptx } else { &self.rtc }.run(job)
     }
 
     /// In a child process, if this one is busy and may have children.
-    fn run(&self, stops_at_ptx: bool, job: &Compilation) -> std::result::Result<Vec<u8>, Refusal> {
+    fn run(&self, stops_at_ptx: bool, job: &Compilation) -> Answer {
         static RUNNING: AtomicUsize = AtomicUsize::new(0);
         let one_more = |count: usize| (count < MOST_IN_PROCESS).then_some(count + 1);
         if RUNNING.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_ok() {
@@ -185,11 +185,7 @@ impl Nvrtc {
     }
 }
 
-pub(crate) fn compile_for_parent(
-    path: &Path,
-    stops_at_ptx: bool,
-    job: &Compilation,
-) -> Result<std::result::Result<Vec<u8>, Refusal>> {
+pub(crate) fn compile_for_parent(path: &Path, stops_at_ptx: bool, job: &Compilation) -> Result<Answer> {
     static OPENED: Mutex<Option<Nvrtc>> = Mutex::new(None);
     let mut opened = lock(&OPENED);
     let nvrtc = match opened.take().filter(|nvrtc| nvrtc.path == path) {

@@ -8,7 +8,7 @@ use super::{search, support};
 use crate::child::{self, Tool};
 use crate::compiler::Compiler;
 use crate::library::function_table;
-use crate::rtc::{Compilation, Refusal, Rtc};
+use crate::rtc::{Answer, Compilation, Refusal, Rtc};
 use crate::{Arch, Error, Request, Result};
 
 const PRELUDE: &str = include_str!("prelude.h");
@@ -81,7 +81,7 @@ fn require_comgr(function: usize) -> Result<()> {
 }
 
 /// Compiles in this process.
-fn run_here(library: &Rtc, job: &Compilation) -> std::result::Result<Vec<u8>, Refusal> {
+fn run_here(library: &Rtc, job: &Compilation) -> Answer {
     match library.run(job) {
         // ROCm 6.0 to 6.2 lack the option and always include their header, so an empty one takes its place.
         Err(Refusal { log, .. }) if log.contains(&format!("'{NO_HEADER}'")) => {
@@ -92,11 +92,11 @@ fn run_here(library: &Rtc, job: &Compilation) -> std::result::Result<Vec<u8>, Re
     }
 }
 
-pub(crate) fn compile_for_parent(path: &Path, job: &Compilation) -> Result<std::result::Result<Vec<u8>, Refusal>> {
+pub(crate) fn compile_for_parent(path: &Path, job: &Compilation) -> Result<Answer> {
     Ok(run_here(first_loaded(|| vec![path.to_owned()])?, job))
 }
 
-fn run(job: &Compilation) -> Result<std::result::Result<Vec<u8>, Refusal>> {
+fn run(job: &Compilation) -> Result<Answer> {
     let library = library()?;
     // A child's own search would not find what this process had loaded before, as PyTorch's ROCm is.
     let answer = search::file_of(library.compile as usize).and_then(|file| child::run(&Tool::Hiprtc(file), job));

@@ -55,7 +55,12 @@ impl<'a, 'g> KernelBuilder<'a, 'g> {
 
     /// The start of a buffer, for a kernel that only looks at the address.
     pub fn pointer(&mut self, buffer: BufferId, dtype: DType) -> Pointer {
-        let slot = self.arguments.slot(Argument::Pointer { buffer, offset: 0 }, Declared::Pointer(dtype));
+        self.pointer_at(buffer, 0, dtype)
+    }
+
+    /// So many bytes into a buffer. The offset is part of the argument, so that layers of one kind share a kernel.
+    fn pointer_at(&mut self, buffer: BufferId, offset: usize, dtype: DType) -> Pointer {
+        let slot = self.arguments.slot(Argument::Pointer { buffer, offset }, Declared::Pointer(dtype));
         Pointer { slot: Some(slot), dtype }
     }
 
@@ -83,28 +88,23 @@ impl<'a, 'g> KernelBuilder<'a, 'g> {
         self.pointer(buffer, DType::U32)
     }
 
-    /// Where the kernel marks a value's range. It is an argument, so that layers of one kind share a kernel.
+    /// Where the kernel marks a value's range.
     pub(super) fn marks(&mut self, value: Value) -> Pointer {
         let (buffer, offset) = self.memory.marks(value);
-        let slot = self.arguments.slot(Argument::Pointer { buffer, offset }, Declared::Pointer(DType::U8));
-        Pointer { slot: Some(slot), dtype: DType::U8 }
+        self.pointer_at(buffer, offset, DType::U8)
     }
 
-    /// The pair of a range's ends at a position among all of them, which the kernel reads and may raise. The position is
-    /// part of the argument, so that layers of one kind share a kernel.
+    /// The pair of a range's ends at a position among all of them, which the kernel reads and may raise.
     pub(super) fn range_ends(&mut self, position: usize, raises: bool) -> Pointer {
         const PAIR_BYTES: usize = 2 * size_of::<f32>();
         let Some(buffer) = self.memory.range_ends else { return Pointer::null(DType::F32) };
-        let (offset, dtype) = (position * PAIR_BYTES, DType::F32);
+        let offset = position * PAIR_BYTES;
         let region = Region::contiguous(buffer, offset, PAIR_BYTES);
         note(&mut self.reads, region);
         if raises {
             note(&mut self.writes, region);
         }
-        Pointer {
-            slot: Some(self.arguments.slot(Argument::Pointer { buffer, offset }, Declared::Pointer(dtype))),
-            dtype,
-        }
+        self.pointer_at(buffer, offset, DType::F32)
     }
 
     /// A tensor map for fetching a matrix, which lies in a region, so many rows at a time.

@@ -7,6 +7,7 @@ use ketch_ir::{Combine, Coordinate, Graph, Op, Value};
 
 use crate::codes::Codes;
 use crate::cost::few_rows::ALWAYS_FEW;
+use crate::gemm_shape::GemmShape;
 
 /// Each takes registers for its own operands.
 pub const MOST_SIBLINGS: usize = 3;
@@ -39,7 +40,7 @@ pub fn is_gemv(graph: &Graph, value: Value) -> bool {
 
 /// Whether the node is a product whose kernel can take several matrices.
 pub fn takes_siblings(graph: &Graph, value: Value) -> bool {
-    let rows = || graph.shape(value).iter().rev().skip(1).map(|size| size.hint() as usize).product::<usize>();
+    let rows = || GemmShape::of(graph, value).m.hint() as usize;
     is_gemv(graph, value) || (Codes::of(graph, value).is_some() && rows() <= ALWAYS_FEW)
 }
 

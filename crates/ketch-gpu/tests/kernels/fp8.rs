@@ -4,7 +4,7 @@ use ketch_device::{Device, Simulation};
 use ketch_gpu::plan::{BufferKind, Plan};
 use ketch_gpu::{Precision, lower, lower_with_alternatives};
 use ketch_ir::{DType, Graph, Tensor};
-use ketch_testing::Case;
+use ketch_testing::{Case, tensor_from};
 
 use crate::{entries, optimized, run_plan, settings};
 
@@ -24,11 +24,7 @@ const TOLERANCE: f64 = 2e-3;
 const PADDED: &str = "size=[3,3] strides=[1,1] dilations=[1,1] before=[1,1]";
 
 fn case_of(text: &str, mut number: impl FnMut() -> f64) -> Case {
-    let case = Case::with_inputs(text, |_, ty| {
-        let elements =
-            (0..ty.shape.count().hint()).flat_map(|_| Tensor::scalar_of(ty.dtype, number()).bytes().to_vec());
-        Tensor::from_bytes(ty.dtype, &ty.shape.hints(), &elements.collect::<Vec<_>>()).unwrap()
-    });
+    let case = Case::with_inputs(text, |_, ty| tensor_from(ty.dtype, &ty.shape.hints(), &mut number));
     Case { tolerance: TOLERANCE, ..case }
 }
 

@@ -25,18 +25,15 @@ on_every_device!(
 fn with_ends(layer_text: &str, floor: f32) -> String {
     let layer_text = layer_text.replace("f16[", "f32[");
     let rank = layer_text.rsplit_once("f32[").unwrap().1.matches(',').count() + 1;
-    let axes: Vec<_> = (0..rank).collect();
-    let (ones, floor) = (format!("{:?}", vec![1; rank]), format!("%floor = constant [{floor:?}] : f32[]"));
+    let axes = (0..rank).map(|axis| axis.to_string()).collect::<Vec<_>>().join(",");
+    let (ones, floor) = (vec!["1"; rank].join(","), format!("%floor = constant [{floor:?}] : f32[]"));
     let end = |kind: &str| {
         format!(
-            r#"%{kind}0 = reduce %y kind={kind} axes={axes:?} : f32{ones}
+            r#"%{kind}0 = reduce %y kind={kind} axes=[{axes}] : f32[{ones}]
                %{kind}1 = reshape %{kind}0 : f32[]
                %{kind}2 = {kind} %{kind}1, %floor : f32[]
                output "{kind}" = %{kind}2"#
         )
-        .replace(", 1", ",1")
-        .replace(", 2", ",2")
-        .replace(", 3", ",3")
     };
     [layer_text, floor, end("min"), end("max")].join("\n")
 }

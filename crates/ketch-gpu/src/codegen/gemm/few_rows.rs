@@ -10,6 +10,7 @@ use crate::cost::few_rows::{FewRows, Multiplier, Share};
 use crate::emit::{Functor, Geometry, Include, Nested, Type, kernel_config};
 use crate::fuse::Group;
 use crate::fuse::precision::{Arithmetic, Multiplication};
+use crate::gemm_shape::GemmShape;
 use crate::index::Index;
 use crate::plan::{Cost, Step};
 use crate::settings::Precision;
@@ -52,7 +53,9 @@ impl Codegen<'_> {
         // Of the cards with asynchronous copies, all have bfloat16 and fragments whose layout is known.
         let (multiplier, element) = match self.memory.fusion.numerics.multiplication(gemm.value) {
             _ if !settings.gpu.has_async_copy || settings.precision == Precision::F32 => (Multiplier::Simt, DType::F32),
-            Multiplication::TensorCores([half, _]) if !gemm.is_thin() => (Multiplier::Direct, half),
+            Multiplication::TensorCores([half, _]) if !GemmShape::of(graph, gemm.value).is_thin() => {
+                (Multiplier::Direct, half)
+            }
             _ => (Multiplier::Split, DType::Bf16),
         };
         let [m, n, k] = [&gemm.m, &gemm.n, &gemm.k].map(|size| size.hint() as usize);

@@ -98,12 +98,6 @@ impl<'g> Gemm<'g> {
         }
     }
 
-    /// As [`GemmShape::is_thin`].
-    pub fn is_thin(&self) -> bool {
-        let [batch, m, n, k] = [&self.batch, &self.m, &self.n, &self.k].map(Dim::clone);
-        GemmShape { batch, m, n, k }.is_thin()
-    }
-
     /// Whether the batch is the groups of a convolution.
     pub fn is_grouped(&self) -> bool {
         self.window().is_some() && self.phases.is_none() && self.batch != 1
@@ -315,7 +309,7 @@ impl Codegen<'_> {
         let gemm = Gemm::new(self.graph, group.root);
         let sums_floats = matches!(self.graph.dtype(group.root), DType::F32 | DType::F16 | DType::Bf16);
         let (elements, methods): (_, &[_]) = match self.memory.fusion.numerics.multiplication(group.root) {
-            _ if gemm.is_thin() && Codes::of(self.graph, group.root).is_none() => {
+            _ if GemmShape::of(self.graph, group.root).is_thin() && Codes::of(self.graph, group.root).is_none() => {
                 return self.gemv_or_depthwise(group, &gemm.in_phases());
             }
             Multiplication::TensorCores(elements) => (elements, &[Method::Direct]),
