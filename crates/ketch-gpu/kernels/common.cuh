@@ -11,6 +11,7 @@ struct Arguments;
 template <bool FIRST, class A, class B> struct Choice { typedef A Type; };
 template <class A, class B> struct Choice<false, A, B> { typedef B Type; };
 template <u32 N> constexpr bool IS_POWER_OF_TWO = N > 0 && (N & (N - 1)) == 0;
+template <class T> constexpr bool IS_FLOAT = (T)0.5f != 0;
 template <class T> constexpr bool IS_HALF = false;
 template <> constexpr bool IS_HALF<f16> = true;
 template <> constexpr bool IS_HALF<bf16> = true;
@@ -29,10 +30,11 @@ template <class To, class From> DEVICE To reinterpret(From value) {
     return both.to;
 }
 
-// COUNT neighbouring elements, as they lie in memory. Halves stay paired in words until they are used, so that
-// nothing waits for a load too soon.
+// COUNT neighbouring elements, as they lie in memory. Halves and bytes stay together in words until they are used, so that
+// they take few registers and nothing waits for a load too soon.
 template <class T, int COUNT> struct Pack {
-    typedef typename Choice<IS_HALF<T>, u32, T>::Type Word;
+    static constexpr bool JOINS_BYTES = sizeof(T) == 1 && COUNT % 4 == 0;
+    typedef typename Choice<IS_HALF<T> || JOINS_BYTES, u32, T>::Type Word;
     static constexpr int WORDS = COUNT * sizeof(T) / sizeof(Word);
     Word words[WORDS];
 
@@ -44,11 +46,15 @@ template <class T, int COUNT> struct Pack {
 
     // Gives zeros, and reads nothing, unless `wanted`.
     template <int ALIGNMENT> DEVICE void load(const T* from, bool wanted) {
-        typedef Access<ALIGNMENT> Part;
-        UNROLL for (int i = 0; i < WORDS / Part::SIZE; i++) {
-            Part part = {};
-            if (wanted) part = ((const Part*)from)[i];
-            EACH(Part::SIZE) words[i * Part::SIZE + e] = part.words[e];
+        if constexpr (JOINS_BYTES && ALIGNMENT == 2) {
+            EACH(WORDS) words[e] = wanted ? ((const u16*)from)[2 * e] | (u32)((const u16*)from)[2 * e + 1] << 16 : 0;
+        } else {
+            typedef Access<ALIGNMENT> Part;
+            UNROLL for (int i = 0; i < WORDS / Part::SIZE; i++) {
+                Part part = {};
+                if (wanted) part = ((const Part*)from)[i];
+                EACH(Part::SIZE) words[i * Part::SIZE + e] = part.words[e];
+            }
         }
     }
 
@@ -63,6 +69,7 @@ template <class T, int COUNT> struct Pack {
 
     DEVICE auto operator[](u32 e) const {
         if constexpr (IS_HALF<T>) return widen(T{(u16)(words[e / 2] >> e % 2 * 16)});
+        else if constexpr (JOINS_BYTES) return (T)byte_of(words[e / 4], e % 4);
         else return words[e];
     }
 };
@@ -70,11 +77,18 @@ template <class T, int COUNT> struct Pack {
 // The caller works out the address whether or not it is `wanted`, so neighbouring loads can share that work.
 template <class T> DEVICE T load_if(const T* from, bool wanted) { return wanted ? *from : T{}; }
 
+// Whole words of bytes may be given as floats, which are then clamped.
 template <int ALIGNMENT, class T, class Wide, int COUNT> DEVICE void store_pack(T* to, const Wide (&values)[COUNT]) {
     if constexpr (sizeof(T) == 1 && ALIGNMENT >= 4) {
         Pack<u32, COUNT / 4> words;
-        EACH(COUNT / 4) words.words[e] = join_bytes((u8)values[4 * e], (u8)values[4 * e + 1], (u8)values[4 * e + 2], (u8)values[4 * e + 3]);
+        EACH(COUNT / 4) {
+            const Wide* four = values + 4 * e;
+            if constexpr (IS_FLOAT<Wide>) words.words[e] = shift_in_clamped(T{}, shift_in_clamped(T{}, 0, four[3], four[2]), four[1], four[0]);
+            else words.words[e] = join_bytes((u8)four[0], (u8)four[1], (u8)four[2], (u8)four[3]);
+        }
         words.template store<ALIGNMENT / 4>((u32*)to);
+    } else if constexpr (sizeof(T) == 1) {
+        EACH(COUNT / 2) Pack<T, 2>{{(T)values[2 * e], (T)values[2 * e + 1]}}.template store<ALIGNMENT>(to + 2 * e);
     } else {
         Pack<T, COUNT> pack;
         if constexpr (IS_HALF<T>) { EACH(COUNT / 2) pack.words[e] = narrow_pair(T{}, values[2 * e], values[2 * e + 1]); }

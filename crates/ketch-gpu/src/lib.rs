@@ -12,6 +12,7 @@ mod norm_gains;
 mod codes;
 
 mod legalize;
+mod lookups;
 
 mod fuse;
 

@@ -6,6 +6,7 @@
 //! | [`merge`] | A graph | Which GEMMs of one operand become a wider one | `merged` |
 //! | [`norm_gains`] | A graph | Which norms' gains join the weights that follow them | |
 //! | [`codes`] | A graph | Which 4-bit weights go to the kernels for those | |
+//! | [`lookups`] | A graph | Which functions of a byte become tables | |
 //! | [`legalize`] | A graph | How to spell the nodes that this GPU has no kernel for | `legalized` |
 //! | [`fuse`] | Groups of nodes | Which values get memory, and in what type | `fused` |
 //! | [`codegen`] | A plan | Each group's kernel, tile configuration and buffers | `plan`, `kernels` |
@@ -20,7 +21,9 @@ use ketch_ir::{Graph, Origin};
 
 use crate::fuse::FusionText;
 use crate::plan::{Choices, Plan};
-use crate::{Libraries, LowerError, Precision, Settings, codegen, codes, fuse, legalize, norm_gains, weight_range};
+use crate::{
+    Libraries, LowerError, Precision, Settings, codegen, codes, fuse, legalize, lookups, norm_gains, weight_range,
+};
 
 /// On a GPU, one wide GEMM is quicker than several small ones.
 pub fn merge(graph: &Graph) -> Result<Graph, LowerError> {
@@ -42,7 +45,7 @@ fn prepared(graph: &Graph, settings: &Settings) -> Result<(Graph, Vec<Origin>), 
     let folded = if settings.folds_norms() { norm_gains::fold(&merged)? } else { Cow::Borrowed(&merged) };
     let packed =
         if settings.libraries == Libraries::Always { Cow::Borrowed(&*folded) } else { codes::keep_packed(&folded)? };
-    Ok((legalize::legalize(&packed, settings)?, promoted))
+    Ok((legalize::legalize(&*lookups::tabulate(&packed)?, settings)?, promoted))
 }
 
 /// The graph that is fused.

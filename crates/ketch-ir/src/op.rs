@@ -33,6 +33,8 @@ pub enum Op {
     Cast,
     /// Reads each element's bits as another type of the same width. Neither is boolean.
     Bitcast,
+    /// Each element's bits choose one of these 256 `u8`, which has the result's. Both types have 8 bits, and are no booleans.
+    Lookup(Tensor),
 
     /// `(x, zero, scale?)`: the codes for the floats `x`, which have the type of `zero`: an integer of at most 16 bits,
     /// or a narrow float with a sign. `x / scale` is rounded to the type that they share. For an integer, that is rounded
@@ -365,7 +367,8 @@ pub struct Window {
 impl Op {
     /// Whether each result element depends only on the operands' elements at the same position.
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Compare(_) | Self::Select | Self::Cast | Self::Bitcast)
+        use Op::{Binary, Bitcast, Cast, Compare, Lookup, Select, Unary};
+        matches!(self, Unary(_) | Binary(_) | Compare(_) | Select | Cast | Bitcast | Lookup(_))
     }
 
     /// Whether it is a `Quantize` or a `Dequantize` with no blocks, and so elementwise once its parameters are broadcast.

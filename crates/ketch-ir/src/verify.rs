@@ -15,7 +15,7 @@ pub(crate) fn check_types(op: &Op, operands: &[&TensorType], result: &TensorType
     if let Some(narrow) = operands.iter().chain([&result]).find(|ty| ty.dtype.is_narrow()) {
         let takes_codes = match op {
             Op::MatMul | Op::Conv { .. } => narrow.dtype.is_fp8() && result.dtype == DType::F32,
-            _ => matches!(op, Op::Quantize { .. } | Op::Dequantize { .. } | Op::Unpack { .. }),
+            _ => matches!(op, Op::Quantize { .. } | Op::Dequantize { .. } | Op::Unpack { .. } | Op::Lookup(_)),
         };
         ensure!(takes_codes || only_moves(op), "elements of {} can only be moved, cast and dequantised", narrow.dtype);
     }
@@ -55,6 +55,10 @@ fn fits(op: &Op, operands: &[&TensorType], result: &TensorType) -> bool {
         (Op::Cast, [x]) => x.shape.equals(shape),
         (Op::Bitcast, [x]) => {
             x.shape.equals(shape) && x.dtype.bytes() == dtype.bytes() && ![x.dtype, dtype].contains(&DType::Bool)
+        }
+        (Op::Lookup(table), [_]) => {
+            (table.dtype(), table.shape(), dtype.bytes()) == (DType::U8, &[256], 1)
+                && fits(&Op::Bitcast, operands, result)
         }
 
         (&Op::Quantize { blocks, .. }, [x, zero, scale @ ..]) => {

@@ -140,14 +140,16 @@ impl Expansion<'_> {
         self.abilities.quantizes_bytes && suits && old.dtype(numbers) != DType::F64
     }
 
-    /// Requantising may multiply by the scale's reciprocal.
+    /// Requantising, and quantising what is rough, may multiply by the scale's reciprocal.
     fn without_scale(&self, r: &mut Rewriter, node: &Node) -> Rewritten {
         require!(let &[x, zero, scale] = &r.copies_of(&node.inputs)[..]);
-        let decides = self.exactness.get_or_init(|| Exactness::of(self.old)).decides(node.inputs[0]);
+        let exactness = self.exactness.get_or_init(|| Exactness::of(self.old));
+        let is_rough = exactness.is_rough(node.inputs[0]) && self.old.dtype(node.inputs[0]) == DType::F32;
+        let divides = exactness.decides(node.inputs[0]) && !is_rough;
         let has_reciprocal =
             self.old.stored(node.inputs[2]).is_some_and(|scales| all(scales, |scale| (1.0 / scale as f32).is_normal()));
         let graph = r.graph_mut();
-        let scaled = if decides || !has_reciprocal {
+        let scaled = if divides || !has_reciprocal {
             graph.rounded_quotient(x, scale).and_then(|quotient| graph.cast(quotient, DType::F32))?
         } else {
             let one = graph.scalar_like(x, 1.0);

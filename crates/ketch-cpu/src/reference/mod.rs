@@ -87,6 +87,10 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], ty: &TensorType) -> Result<Tensor> 
         Op::Select => movement::select(inputs[0], inputs[1], inputs[2], out),
         Op::Cast => elementwise::cast(inputs[0], out)?,
         Op::Bitcast => out.bytes_mut().copy_from_slice(inputs[0].bytes()),
+        Op::Lookup(table) => {
+            let pairs = out.bytes_mut().iter_mut().zip(inputs[0].bytes());
+            pairs.for_each(|(to, &code)| *to = table.bytes()[usize::from(code)]);
+        }
         Op::Quantize { blocks, saturates } => quantized::quantize(*blocks, *saturates, inputs, out)?,
         Op::Dequantize { blocks } => quantized::dequantize(*blocks, inputs, out)?,
         Op::Unpack { axis, bits } => quantized::unpack(*axis, *bits, inputs[0], out),

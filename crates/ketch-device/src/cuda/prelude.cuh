@@ -114,6 +114,8 @@ DEVICE void settle_copy(void* shared, const void*& global, bool real) {
 
 // Asks for the line that holds `global` to be brought into L2.
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+// The same, into L1.
+DEVICE void prefetch_near(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 // Numbers. Narrowing rounds to nearest even.
 
@@ -200,6 +202,17 @@ DEVICE u32 multiply_add_pairs(bf16, u32 a, u32 b, u32 c) {
 }
 // The low bytes of four words, with the first's lowest.
 DEVICE u32 join_bytes(u32 a, u32 b, u32 c, u32 d) { return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410); }
+DEVICE u8 byte_of(u32 word, u32 position) { return __byte_perm(word, 0, 0x4440 + position); }
+// Shifts two bytes into a word from below. They are floats that are whole numbers, each kept to the type's range, and NaN gives zero.
+// From sm_86 on it is one instruction.
+DEVICE u32 shift_in_clamped(u8, u32 word, float high, float low) {
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+    return word;
+}
+DEVICE u32 shift_in_clamped(i8, u32 word, float high, float low) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+    return word;
+}
 // bits & mask | set, in one instruction even where the last two are constants.
 DEVICE u32 masked_or(u32 bits, u32 mask, u32 set) {
     asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));

@@ -67,6 +67,7 @@ DEVICE void wait_for_previous_kernel() {}
 DEVICE void settle(const void*) {}
 DEVICE void settle_copy(void*, const void*&, bool) {}
 DEVICE void prefetch(const void*) {}
+DEVICE void prefetch_near(const void*) {}
 
 DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
@@ -93,6 +94,12 @@ DEVICE u32 multiply_add_pairs(bf16, u32 a, u32 b, u32 c) {
     return narrow_pair_bf16(of_half(0), of_half(16));
 }
 DEVICE u32 join_bytes(u32 a, u32 b, u32 c, u32 d) { return (a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24; }
+DEVICE u8 byte_of(u32 word, u32 position) { return word >> 8 * position; }
+template <class Byte> DEVICE u32 shift_in_clamped(Byte, u32 word, float high, float low) {
+    constexpr float LEAST = (Byte)-1 < 0 ? -128 : 0;
+    const auto bits = [](float x) { return (i32)(x == x ? __builtin_fminf(__builtin_fmaxf(x, LEAST), LEAST + 255) : 0) & 255; };
+    return word << 16 | bits(high) << 8 | bits(low);
+}
 DEVICE u32 masked_or(u32 bits, u32 mask, u32 set) { return (bits & mask) | set; }
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }

@@ -1,6 +1,6 @@
 //! One kernel in the making: its arguments, and the memory that it touches.
 
-use ketch_ir::{DType, Dim, Value};
+use ketch_ir::{DType, Dim, Tensor, Value};
 
 use super::arguments::{Arguments, Declared, Fault, Pointer, TensorMap};
 use super::config::Field;
@@ -8,6 +8,7 @@ use super::{files, print};
 use crate::fuse::precision::Arithmetic;
 use crate::memory::{MemoryMap, Place};
 use crate::plan::{Argument, BufferId, Cost, Kernel, Launch, Matrix, Region, Step, Work};
+use crate::weights::Packing;
 
 /// How a kernel is launched.
 pub struct Geometry {
@@ -68,6 +69,12 @@ impl<'a, 'g> KernelBuilder<'a, 'g> {
     pub fn read(&mut self, region: Region, dtype: DType) -> Pointer {
         note(&mut self.reads, region);
         self.pointer(region.buffer, dtype)
+    }
+
+    /// The table of a node that looks bytes up.
+    pub(super) fn table(&mut self, lookup: Value, table: &Tensor) -> Pointer {
+        let region = self.memory.constant(lookup, table, Packing::Dense { dtype: DType::U8, inner: 0 });
+        self.read(region, DType::U8)
     }
 
     /// The buffer of a region that the kernel writes.

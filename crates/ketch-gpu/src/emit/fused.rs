@@ -18,13 +18,13 @@ use crate::memory::{Location, MemoryMap};
 
 /// One [`Functor`] in the making.
 pub struct Fused<'k, 'a, 'g> {
-    kernel: &'k mut KernelBuilder<'a, 'g>,
+    pub(super) kernel: &'k mut KernelBuilder<'a, 'g>,
     width: usize,
     /// The type in which float32 constants are kept from now on, if it is narrower.
     pub narrow_constants: Option<DType>,
     /// Whether the kernel passes in raw elements.
     is_transform: bool,
-    phases: Phases,
+    pub(super) phases: Phases,
     known: HashMap<(Value, Vec<Index>, Vec<Within>), Expr>,
     locals: usize,
     /// The values whose ranges it watches, each in the slot of its position.
@@ -207,6 +207,7 @@ impl<'g> Fused<'_, '_, 'g> {
             (Op::Dequantize { .. }, [code, zero, scale]) => {
                 self.dequantize(value, code.clone(), zero.clone(), scale.clone())
             }
+            (Op::Lookup(table), [code]) => self.lookup(value, table, code.clone()),
             (op, _) => self.apply(op.clone(), operands, graph.dtype(value), fusion.numerics.arithmetic(value)),
         }
     }
@@ -329,7 +330,8 @@ impl<'g> Fused<'_, '_, 'g> {
         let pointer = self.kernel.write(location.region, location.dtype);
         let statement = match location.offset.vector_start().map(|start| (start.alignment(self.width), start)) {
             Some((alignment @ 2.., offset)) => {
-                let vector = self.local(Holding::Each);
+                let (vector, expr) =
+                    (self.local(Holding::Each), if alignment < 4 { expr } else { self.unclamped(expr) });
                 self.phases.finish.push(Statement::Let(vector, expr));
                 Statement::StorePack(Address { pointer, offset }, vector, alignment)
             }

@@ -1,11 +1,11 @@
-//! Fused code for quantising to bytes and back, with the functions of `quantize.cuh` and `fp8.cuh`. The zero point of an
-//! 8-bit float is zero here.
+//! Fused code for quantising to bytes and back, with the functions of `quantize.cuh` and `fp8.cuh`, and for tables of
+//! bytes. The zero point of an 8-bit float is zero here.
 
-use ketch_ir::{Binary, DType, Op, Value};
+use ketch_ir::{Binary, DType, Op, Tensor, Value};
 
 use super::fused::Fused;
 use super::scalar::stored_type;
-use super::tree::{Expr, ExprKind};
+use super::tree::{Expr, ExprKind, Raised, Statement};
 
 impl Fused<'_, '_, '_> {
     fn call(&mut self, function: String, operands: Vec<Expr>, dtype: DType) -> Expr {
@@ -20,10 +20,26 @@ impl Fused<'_, '_, '_> {
             return self.call(format!("{dtype:?}::encode<{saturates}>"), vec![x], dtype);
         }
         let wide_zero = self.convert(zero.clone(), DType::F32);
-        let rounding = format!("raised_difference<{}, {is_finite}>", stored_type(dtype));
-        let raised = self.call(rounding, vec![x, wide_zero.clone()], DType::F32);
-        let code = self.call(format!("code_of<{}>", stored_type(dtype)), vec![raised.clone(), zero], dtype);
-        Expr { raised: Some([raised, wide_zero].into()), ..code }
+        let free = self.call("raised".to_owned(), vec![x], DType::F32);
+        let clamping = format!("within_codes<{}, {is_finite}>", stored_type(dtype));
+        let clamped = self.call(clamping, vec![free.clone(), wide_zero.clone()], DType::F32);
+        let code = self.call(format!("code_of<{}>", stored_type(dtype)), vec![clamped.clone(), zero], dtype);
+        Expr { raised: Some(Raised { free, clamped, zero: wide_zero }.into()), ..code }
+    }
+
+    /// A code that has just been made as a float, since `store_pack` clamps as it converts. Anything else stays as it is.
+    pub(super) fn unclamped(&mut self, expr: Expr) -> Expr {
+        match expr.raised {
+            Some(raised) => self.call("unclamped_code".to_owned(), vec![raised.free, raised.zero], DType::F32),
+            None => expr,
+        }
+    }
+
+    /// A node that looks each code up in a table.
+    pub(super) fn lookup(&mut self, value: Value, table: &Tensor, code: Expr) -> Expr {
+        let pointer = self.kernel.table(value, table);
+        self.phases.locate.push(Statement::PrefetchTable(pointer));
+        self.named(Expr::new(ExprKind::Lookup(pointer, code.into()), self.memory().graph.dtype(value)))
     }
 
     /// A node that dequantises 8-bit floats, or bytes whose zero point is a byte too.
@@ -31,7 +47,7 @@ impl Fused<'_, '_, '_> {
         let difference = if code.dtype.is_fp8() {
             self.convert(code, DType::F32)
         } else {
-            let mut operands = code.raised.clone().map_or(vec![code], |raised| raised.to_vec());
+            let mut operands = code.raised.clone().map_or(vec![code], |raised| vec![raised.clamped, raised.zero]);
             operands.push(self.convert(zero, DType::F32));
             self.call("difference".to_owned(), operands, DType::F32)
         };

@@ -19,8 +19,17 @@ pub struct Expr {
     pub(super) is_zero_outside: bool,
     /// Whether it is known to be a number that 16 bits have held, so that narrowing it needs no watch.
     pub(super) is_narrow: bool,
-    /// If it has just been quantised, its raised difference from its zero point, and that. `quantize.cuh` has the terms.
-    pub(super) raised: Option<Box<[Self; 2]>>,
+    /// If it has just been quantised, what it was made of.
+    pub(super) raised: Option<Box<Raised>>,
+}
+
+/// The floats on the way to a code. `quantize.cuh` has the terms.
+#[derive(Clone, Debug)]
+pub struct Raised {
+    /// The raised difference from the zero point, before and after it is kept to the codes' range.
+    pub free: Expr,
+    pub clamped: Expr,
+    pub zero: Expr,
 }
 
 #[derive(Clone, Debug)]
@@ -41,6 +50,8 @@ pub enum ExprKind {
     Raw { repeats: usize },
     /// An elementwise primitive.
     Apply(Op, Vec<Expr>, Arithmetic),
+    /// The byte of a table in memory that another byte chooses.
+    Lookup(Pointer, Box<Expr>),
     /// One of the kernels' functions.
     Call(String, Vec<Expr>),
     /// A float32 rounded to a 16-bit type.
@@ -99,7 +110,7 @@ impl Expr {
             ExprKind::Position(index) => index.varies(),
             ExprKind::Local(local) => !matches!(local.holding, Holding::Uniform | Holding::LoadedUniform),
             ExprKind::Apply(_, operands, _) | ExprKind::Call(_, operands) => operands.iter().any(Self::varies),
-            ExprKind::Rounded(operand, _) => operand.varies(),
+            ExprKind::Rounded(operand, _) | ExprKind::Lookup(_, operand) => operand.varies(),
             ExprKind::Choose(conditions, choices) => any_varies(conditions) || choices.iter().any(Self::varies),
         }
     }
@@ -135,6 +146,8 @@ pub enum Statement {
     Load(Local, Address, Vec<Within>),
     /// Has the compiler work out an address now, for a load in a later phase.
     Settle(Address),
+    /// Asks for a table of 256 bytes, for the lookups of a later phase.
+    PrefetchTable(Pointer),
     /// Stores an array, so many elements at a time.
     StorePack(Address, Local, usize),
     /// Stores each element by itself.

@@ -2,7 +2,7 @@
 
 use ketch_device::Device;
 use ketch_gpu::plan::BufferKind;
-use ketch_gpu::{Libraries, Precision, Settings, lower, lower_with_alternatives};
+use ketch_gpu::{Libraries, Precision, Settings, legalized, lower, lower_with_alternatives};
 use ketch_ir::{DType, Graph, Op, Tensor};
 use ketch_testing::Case;
 
@@ -14,6 +14,9 @@ on_every_device!(
     a_quantized_network_stays_in_bytes,
     casts_saturate_at_64_bits_and_then_wrap,
     bytes_are_quantized_and_dequantized_exactly,
+    a_function_of_a_byte_is_a_table,
+    requantised_slices_are_joined_in_place,
+    bytes_move_at_every_alignment,
     a_constant_index_is_still_checked,
 );
 
@@ -168,6 +171,85 @@ fn bytes_are_quantized_and_dequantized_exactly(device: &Device) {
             output "r" = %r"#
         );
         crate::order::assert_exact(device, &text.parse().unwrap(), &inputs);
+    }
+}
+
+/// SiLU as ONNX Runtime's quantiser writes it, from codes and from floats. The second codes are an output too.
+pub fn quantized_activation(codes: &str) -> Case {
+    const SHAPE: &str = "[2,256]";
+    let parameters = |name: &str, zero: u8, scale: f32| {
+        format!("%{name}z = constant [{zero}] : {codes}[1,1]\n%{name}s = constant [{scale}] : f32[1,1]\n")
+    };
+    let rounded = |x: &str, name: &str| {
+        format!(
+            "%{name} = quantize %{x}, %{name}z, %{name}s saturates=true : {codes}{SHAPE}
+            %{name}d = dequantize %{name}, %{name}z, %{name}s : f32{SHAPE}\n"
+        )
+    };
+    let zero = if codes.starts_with('f') { 0 } else { 101 };
+    let parts = [
+        format!("%x = input \"x\" : f32{SHAPE}\n"),
+        parameters("a", zero, 0.043) + &parameters("b", 0, 0.0081) + &parameters("y", zero / 9, 0.027),
+        rounded("x", "a") + &format!("%s = sigmoid %ad : f32{SHAPE}\n") + &rounded("s", "b"),
+        format!("%p = mul %ad, %bd : f32{SHAPE}\n") + &rounded("p", "y"),
+        "output \"y\" = %y\noutput \"b\" = %b".to_owned(),
+    ];
+    let floats: Vec<_> = (-256..256).map(|step| step as f32 * 0.043).collect();
+    Case::with_inputs(&parts.concat(), |_, ty| Tensor::new(&ty.shape.hints(), &floats).unwrap())
+}
+
+fn a_function_of_a_byte_is_a_table(device: &Device) {
+    for codes in ["i8", "u8", "f8e4m3fn"] {
+        let case = quantized_activation(codes);
+        let graph = legalized(&optimized(&case.graph), &settings(device, Precision::F32)).unwrap();
+        let count = |test: fn(&Op) -> bool| graph.values().filter(|&value| test(&graph[value].op)).count();
+        assert_eq!([count(|op| matches!(op, Op::Lookup(_))), count(|op| matches!(op, Op::Unary(_)))], [2, 0]);
+        crate::order::assert_exact(device, &case.graph, &case.inputs);
+    }
+}
+
+/// YOLO splits a layer's codes, and concatenates the halves with another scale.
+fn requantised_slices_are_joined_in_place(device: &Device) {
+    let half = |name: &str, start: usize| {
+        format!(
+            "%{name} = slice %c starts=[0,{start}] steps=[1,1] : i8[40,32]
+            %{name}d = dequantize %{name}, %z, %s : f32[40,32]\n"
+        )
+    };
+    let text = format!(
+        r#"%x = input "x" : i8[40,64]
+        %w = input "w" : i8[64,64]
+        %z = constant [3] : i8[1,1]
+        %s = constant [512.0] : f32[1,1]
+        %t = constant [1024.0] : f32[1,1]
+        %p = matmul %x, %w : i32[40,64]
+        %f = cast %p : f32[40,64]
+        %c = quantize %f, %z, %s saturates=true : i8[40,64]
+        {}{}%j = concat %ad, %bd axis=1 : f32[40,64]
+        %q = quantize %j, %z, %t saturates=true : i8[40,64]
+        %y = matmul %q, %w : i32[40,64]
+        output "y" = %y"#,
+        half("a", 0),
+        half("b", 32),
+    );
+    let case = case(&text);
+    let plan = lower(&optimized(&case.graph), &settings(device, Precision::F32)).unwrap();
+    assert_eq!(plan.steps.len(), 2);
+    assert!(!plan.steps[1].launch().unwrap().kernel.source.contains("SUPPLY = Supply::Computed"));
+    case.check(|case| run_plan(device, plan, &case.inputs));
+}
+
+/// Enough of them that each thread has a vector, which is aligned to eight bytes, four, two or one.
+fn bytes_move_at_every_alignment(device: &Device) {
+    for (codes, start) in [("i8", 8), ("u8", 4), ("i8", 2), ("u8", 1)] {
+        let width = 256 + start;
+        let case = case(&format!(
+            r#"%x = input "x" : {codes}[600,{width}]
+            %s = slice %x starts=[0,{start}] steps=[1,1] : {codes}[600,256]
+            %y = cast %s : i16[600,256]
+            output "y" = %y"#
+        ));
+        crate::order::assert_exact(device, &case.graph, &case.inputs);
     }
 }
 

@@ -16,7 +16,7 @@ use crate::float32::{ATTENTION, DOUBLES, PRODUCT};
 use crate::folded_norms::post_norm_block;
 use crate::fp8::fp8_layers;
 use crate::halos::halo_layers;
-use crate::integers::{integer_layers, quantized_network};
+use crate::integers::{integer_layers, quantized_activation, quantized_network};
 use crate::large_norms::LONG_ROWS;
 use crate::layers::{LAYERS, layer};
 use crate::masks::windowed_attention;
@@ -33,7 +33,8 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
     let random = (0..8).map(|seed| Case::random(seed, &Recipe::default()));
     let others = integer_layers()
         .into_iter()
-        .chain([quantized_network(), gated_layer(1), gated_layer_in_blocks(21, 96), caches(1), caches(5)])
+        .chain([quantized_network(), quantized_activation("i8")])
+        .chain([gated_layer(1), gated_layer_in_blocks(21, 96), caches(1), caches(5)])
         .chain(plain_attentions())
         .chain(varying_layers())
         .chain(recurrent_layers())

@@ -3,7 +3,7 @@
 use super::cursor::Cursor;
 use crate::{
     Activation, Binary, Blocks, Cell, Combine, Compare, Coordinate, Curve, Dim, Error, KeyMask, Op, PadMode, Pool,
-    Reduce, Result, SoftmaxGuard, Tail, Unary, Window,
+    Reduce, Result, SoftmaxGuard, Tail, Tensor, Unary, Window,
 };
 
 trait Attribute: Sized {
@@ -113,6 +113,11 @@ attributes! {
     bool: Self::to_string, |cursor| cursor.literal();
     usize: Self::to_string, |cursor| cursor.literal();
     i64: Self::to_string, |cursor| cursor.literal();
+    // The only such attributes are tables of bytes.
+    Tensor: |table| format!("{:?}", table.bytes()).replace(' ', ""), |cursor| {
+        let bytes: Vec<u8> = cursor.list(Cursor::literal)?;
+        Self::new(&[bytes.len()], &bytes)
+    };
     Dim: Self::to_string, |cursor| cursor.dim();
     // The only such attributes are the bits of floats.
     u32: |&bits| format!("{:?}", f32::from_bits(bits)), |cursor| cursor.literal().map(f32::to_bits);
@@ -219,6 +224,7 @@ primitives! {
     "select" [Op::Select];
     "cast" [Op::Cast];
     "bitcast" [Op::Bitcast];
+    "lookup" [Op::Lookup(table)] table;
     "quantize" [Op::Quantize { blocks, saturates }] blocks saturates;
     "dequantize" [Op::Dequantize { blocks }] blocks;
     "unpack" [Op::Unpack { axis, bits }] axis bits;

@@ -43,6 +43,7 @@ const EXACT: &[Rule] = &[
     codes::pack_weights,
     requantize::round_trip,
     requantize::before_moves,
+    requantize::before_slices,
     concat::drop_empty,
     concat::join_slices,
     concat::slice_of_part,

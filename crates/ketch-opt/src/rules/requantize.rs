@@ -77,3 +77,21 @@ pub fn before_moves(r: &mut Rewriter, node: &Node) -> Rewritten {
     }
     r.with_origin(&moved.origin, |r| r.emit(moved.op.clone(), &inputs, node.ty.clone())).map(Some)
 }
+
+/// requantize(slice(codes)) = slice(requantize(codes)), if those are computed. Their kernel then does that too, and slices that
+/// are concatenated again become one.
+pub fn before_slices(r: &mut Rewriter, node: &Node) -> Rewritten {
+    require!(matches!(node.op, Op::Quantize { .. }) && parameters(r, node).is_some());
+    let numbers = r[node.inputs[0]].clone();
+    require!(matches!(numbers.op, Op::Dequantize { .. }) && parameters(r, &numbers).is_some());
+    let slice = r[numbers.inputs[0]].clone();
+    require!(matches!(slice.op, Op::Slice { .. }) && chosen_from(r, &slice) > 0);
+    require!(matches!(r[slice.inputs[0]].op, Op::Quantize { .. }));
+    let mut whole = slice.inputs[0];
+    for step in [&numbers, node] {
+        let ty = TensorType::new(step.ty.dtype, r.shape(whole).clone());
+        whole =
+            r.with_origin(&step.origin, |r| r.emit(step.op.clone(), &[whole, step.inputs[1], step.inputs[2]], ty))?;
+    }
+    r.with_origin(&slice.origin, |r| r.emit(slice.op.clone(), &[whole], node.ty.clone())).map(Some)
+}

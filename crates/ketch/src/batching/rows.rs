@@ -104,7 +104,7 @@ impl Follower<'_, '_> {
                 });
             }
 
-            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast | Op::Bitcast => true,
+            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast | Op::Bitcast | Op::Lookup(_) => true,
             // These have the result's one row axis only if they do not sum over it.
             Op::Reduce(..) | Op::ArgReduce { .. } | Op::MatMul => true,
             Op::Quantize { blocks, .. } | Op::Dequantize { blocks } => blocks.is_none_or(|blocks| blocks.axis != axis),

@@ -89,6 +89,9 @@ impl Printer<'_> {
                 let texts: Vec<_> = operands.iter().map(|operand| self.operand(operand)).collect();
                 scalar::elementwise(op, operands[0].dtype, expr.dtype, &texts, *arithmetic)
             }
+            ExprKind::Lookup(table, code) => {
+                format!("({}){}[(u8){}]", stored_type(expr.dtype), self.pointer(*table), self.operand(code))
+            }
             ExprKind::Call(function, operands) => {
                 format!(
                     "{function}({})",
@@ -151,6 +154,7 @@ impl Printer<'_> {
                 }
             }
             Statement::Settle(address) => format!("settle({})", self.address(address)),
+            Statement::PrefetchTable(table) => format!("prefetch_table({})", self.pointer(*table)),
             Statement::StorePack(address, vector, alignment) => {
                 format!("store_pack<{alignment}>({}, {})", self.address(address), vector.name())
             }
