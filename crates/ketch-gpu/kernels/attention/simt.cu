@@ -5,22 +5,38 @@
 // if BIASED; where `Keep` is false, if REPLACES, it is the bias alone. GUARD says what a softmax of NaN gives.
 // A cluster of SPLIT blocks takes TILE_QUERIES queries. Each team of TEAM lanes takes some of the keys,
 // AT_ONCE in a step, and keeps an online softmax of its own.
+//
+// All of a team's lanes multiply each of those keys, but only its OWNERS finish its scores. Each lane has the keys in
+// its own order of slots, its own first, so that lanes can swap partial sums with no choice of registers.
 
 #include "attention/softmax_guard.cuh"
 #include "cluster.cuh"
 
 static_assert(IS_POWER_OF_TWO<TEAM> && TEAM <= LANES && THREADS % LANES == 0, "a team's lanes meet in a butterfly");
+static_assert(IS_POWER_OF_TWO<AT_ONCE> && AT_ONCE <= TEAM, "each key of a step has an owner");
 static_assert(KEY_SIZE % WIDTH == 0 && VALUE_SIZE % WIDTH == 0 && 4 % WIDTH == 0, "keys, values and quads are whole vectors");
 static_assert(BIASED == IS_PRESENT<Bias> && REPLACES == IS_PRESENT<Keep> && BIASED >= REPLACES, "a replaced score is its bias");
 static_assert(SPLIT == 1 || HAS_CLUSTERS, "splitting the keys takes a cluster");
 
-constexpr u32 TEAMS = THREADS / TEAM, WARPS = THREADS / LANES;
+constexpr u32 TEAMS = THREADS / TEAM, OWNERS = TEAM / AT_ONCE, WARPS = THREADS / LANES;
 constexpr u32 KEY_HELD = (KEY_SIZE / WIDTH + TEAM - 1) / TEAM, VALUE_HELD = (VALUE_SIZE / WIDTH + TEAM - 1) / TEAM;
 // A row of partial results is whole quads of sums, and then one with its largest score and its sum of weights.
 constexpr u32 QUADS = (VALUE_SIZE + 3) / 4, PITCH = 4 * QUADS + 4, PART = TILE_QUERIES * PITCH;
 
 // What a score is worth beside the largest. While that is minus infinity, subtracting it would give NaN.
 DEVICE float weight(float score, float peak) { return exponential(score - (peak == MINUS_INFINITY ? 0 : peak), APPROXIMATE); }
+
+DEVICE u32 own_key() { return thread_index() % TEAM / OWNERS; }
+
+// What the owners of the key in one of this lane's slots hold.
+template <class T> DEVICE T of_slot(T own, u32 slot) { return slot == 0 ? own : shuffle_xor(own, slot * OWNERS); }
+
+// The whole dot product for the lane's own key, from the team's parts of each slot's.
+DEVICE float own_product(float (&parts)[AT_ONCE]) {
+    UNROLL for (u32 half = AT_ONCE / 2; half > 0; half /= 2) EACH(half) parts[e] += of_slot(parts[half + e], half);
+    UNROLL for (u32 apart = OWNERS / 2; apart > 0; apart /= 2) parts[0] += shuffle_xor(parts[0], apart);
+    return parts[0];
+}
 
 // A lane's part of a row of COUNT elements.
 template <class Operand, u32 COUNT, u32 HELD> struct LanePart {
@@ -41,7 +57,7 @@ template <class Operand, u32 COUNT, u32 HELD> struct LanePart {
 };
 typedef LanePart<Value, VALUE_SIZE, VALUE_HELD> Values;
 
-// One query's results so far.
+// One query's results so far. The `total` has the weights of the lane's own keys alone.
 struct OnlineSoftmax {
     float peak = MINUS_INFINITY, total = 0, sums[VALUE_HELD * WIDTH] = {};
 
@@ -52,15 +68,23 @@ struct OnlineSoftmax {
         EACH(VALUE_HELD * WIDTH) sums[e] *= fade;
     }
 
+    // Takes the score of the lane's own key, and gives its weight.
+    DEVICE float admit(float score) {
+        float highest = fmaxf(peak, score);
+        UNROLL for (u32 apart = OWNERS; apart < TEAM; apart *= 2) highest = fmaxf(highest, shuffle_xor(highest, apart));
+        raise_peak(highest);
+        const float share = weight(score, peak);
+        total += share;
+        return share;
+    }
+
     // Joins the teams of a warp, and writes their row.
     DEVICE void deposit(float* row) {
         float highest = peak;
         UNROLL for (u32 apart = TEAM; apart < LANES; apart *= 2) highest = fmaxf(highest, shuffle_xor(highest, apart));
         raise_peak(highest);
-        UNROLL for (u32 apart = TEAM; apart < LANES; apart *= 2) {
-            total += shuffle_xor(total, apart);
-            EACH(VALUE_HELD * WIDTH) sums[e] += shuffle_xor(sums[e], apart);
-        }
+        UNROLL for (u32 apart = OWNERS; apart < LANES; apart *= 2) total += shuffle_xor(total, apart);
+        UNROLL for (u32 apart = TEAM; apart < LANES; apart *= 2) EACH(VALUE_HELD * WIDTH) sums[e] += shuffle_xor(sums[e], apart);
         if (thread_index() % LANES >= TEAM) return;
         EACH(VALUE_HELD * WIDTH) if (Values::has(e / WIDTH)) row[Values::vector(e / WIDTH) * WIDTH + e % WIDTH] = sums[e];
         if (thread_index() % LANES == 0) row[4 * QUADS] = peak, row[4 * QUADS + 1] = total;
@@ -107,45 +131,41 @@ KERNEL(THREADS, 1) void attention_simt(const Arguments args) {
 
     OnlineSoftmax running[TILE_QUERIES];
     NO_UNROLL for (Offset first_key = 0; first_key < args.keys; first_key += AT_ONCE * SPLIT * TEAMS) {
-        const auto key = [&](u32 slot) { return first_key + (slot * SPLIT + rank) * TEAMS + thread_index() / TEAM; };
-        float scores[AT_ONCE][TILE_QUERIES] = {};
-        bool is_seen[AT_ONCE] = {}, is_kept[AT_ONCE][TILE_QUERIES];
-        UNROLL for (u32 slot = 0; slot < AT_ONCE; slot++) EACH(TILE_QUERIES) {
-            if constexpr (BIASED) scores[slot][e] = element_of<Bias, float>(args, head, query(e), lesser<Offset>(key(slot), args.keys - 1));
-            if (key(slot) >= args.keys) scores[slot][e] = MINUS_INFINITY;
-            is_kept[slot][e] = key(slot) < args.keys && (GUARD != Guard::Masked || scores[slot][e] != MINUS_INFINITY);
-            is_seen[slot] |= is_kept[slot][e];
-            if constexpr (REPLACES) is_kept[slot][e] &= element_of<Keep, u8>(args, head, query(e), lesser<Offset>(key(slot), args.keys - 1));
+        const auto key = [&](u32 slot) { return first_key + ((slot ^ own_key()) * SPLIT + rank) * TEAMS + thread_index() / TEAM; };
+        float scores[TILE_QUERIES] = {};
+        bool is_kept[TILE_QUERIES];
+        u32 is_own_seen = false;
+        EACH(TILE_QUERIES) {
+            if constexpr (BIASED) scores[e] = element_of<Bias, float>(args, head, query(e), lesser<Offset>(key(0), args.keys - 1));
+            if (key(0) >= args.keys) scores[e] = MINUS_INFINITY;
+            is_kept[e] = key(0) < args.keys && (GUARD != Guard::Masked || scores[e] != MINUS_INFINITY);
+            is_own_seen |= is_kept[e];
+            if constexpr (REPLACES) is_kept[e] &= element_of<Keep, u8>(args, head, query(e), lesser<Offset>(key(0), args.keys - 1));
         }
         // Masked keys are not read, so the unused room of a cache costs little.
+        bool is_seen[AT_ONCE];
         LanePart<Key, KEY_SIZE, KEY_HELD> keys[AT_ONCE];
         Values values[AT_ONCE];
+        EACH(AT_ONCE) is_seen[e] = of_slot(is_own_seen, e);
         EACH(AT_ONCE) if (is_seen[e]) {
             keys[e].locate(args, head, key(e)), keys[e].fetch(args);
             values[e].locate(args, head, key(e)), values[e].fetch(args);
         }
+        float products[TILE_QUERIES][AT_ONCE] = {}, shares[TILE_QUERIES];
         UNROLL for (u32 slot = 0; slot < AT_ONCE; slot++) {
             float k[KEY_HELD * WIDTH] = {};
             if (is_seen[slot]) keys[slot].evaluate(args, k);
-            UNROLL for (u32 row = 0; row < TILE_QUERIES; row++) {
-                float product = 0;
-                EACH(KEY_HELD * WIDTH) product += q[row][e] * k[e];
-                UNROLL for (u32 apart = TEAM / 2; apart > 0; apart /= 2) product += shuffle_xor(product, apart);
-                if (is_kept[slot][row]) scores[slot][row] += scale() * product;
-            }
+            UNROLL for (u32 row = 0; row < TILE_QUERIES; row++) EACH(KEY_HELD * WIDTH) products[row][slot] += q[row][e] * k[e];
         }
-        UNROLL for (u32 row = 0; row < TILE_QUERIES; row++) {
-            float peak = running[row].peak;
-            EACH(AT_ONCE) peak = fmaxf(peak, scores[e][row]);
-            running[row].raise_peak(peak);
+        EACH(TILE_QUERIES) {
+            const float product = own_product(products[e]);
+            shares[e] = running[e].admit(is_kept[e] ? scores[e] + scale() * product : scores[e]);
         }
         UNROLL for (u32 slot = 0; slot < AT_ONCE; slot++) {
-            if (!is_seen[slot]) continue;
-            float v[VALUE_HELD * WIDTH];
-            values[slot].evaluate(args, v);
+            float v[VALUE_HELD * WIDTH] = {};
+            if (is_seen[slot]) values[slot].evaluate(args, v);
             UNROLL for (u32 row = 0; row < TILE_QUERIES; row++) {
-                const float share = weight(scores[slot][row], running[row].peak);
-                running[row].total += share;
+                const float share = of_slot(shares[row], slot);
                 EACH(VALUE_HELD * WIDTH) running[row].sums[e] += share * v[e];
             }
         }

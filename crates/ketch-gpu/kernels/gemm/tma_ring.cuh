@@ -26,8 +26,9 @@ struct Ring {
 
 // The producers that fill an operand's part of a stage: one, if TMA does the copying.
 template <class Side> constexpr u32 FILLERS = Side::SUPPLY == Supply::Packed || Side::SUPPLY == Supply::Tma ? 1 : PRODUCERS;
-// A producer does not wait for its own asynchronous copies, and so cannot publish them to `wgmma`.
-template <class Side> constexpr bool NEEDS_CONSUMERS_FENCE = Side::SUPPLY == Supply::Copied && !Side::PASSES_REGISTERS;
+// A producer does not wait for its own asynchronous copies, and so cannot publish them to `wgmma`. Nor should one that unpacks,
+// since its fence would wait for the next codes to load.
+template <class Side> constexpr bool NEEDS_CONSUMERS_FENCE = (Side::SUPPLY == Supply::Copied && !Side::PASSES_REGISTERS) || Side::SUPPLY == Supply::Codes;
 
 // Starts on an operand's part of a stage. Each caller arrives at `full` once its share has landed. Any `codes` are fetched already.
 template <class Side> DEVICE void fill(const Arguments& args, const Tile& tile, const Ring& ring, Offset k_tile, const CodeRows<Side>& codes = {}) {
@@ -51,8 +52,7 @@ template <class Side> DEVICE void fill(const Arguments& args, const Tile& tile, 
         mbarrier_arrive_after_copies(ring.full());
     } else {
         if constexpr (Side::SUPPLY == Supply::Codes) codes.store(to, k_tile);
-        else compute_rows<Side>(args, tile, to, k_tile);
-        fence_async_proxy();
+        else compute_rows<Side>(args, tile, to, k_tile), fence_async_proxy();
         mbarrier_arrive(ring.full());
     }
 }

@@ -45,15 +45,16 @@ DEVICE void load_tiles(const Arguments& args) {
         fill<TileB>(args, first, Ring{producer_index()}, first_k_tile(args) + producer_index());
     prefetch_weights<TileB>(args, first);
     prepare_to_fill<TileA>(args, first);
-    // Codes wait in registers, so that each K tile's have two steps in which to arrive.
-    CodeRows<TileB> codes[2];
+    // The codes of two K tiles are loaded while those of the two before are unpacked. All loads share one scoreboard, so a
+    // thread that waits for any waits for all: they cannot take turns.
+    CodeRows<TileB> codes[2], next_codes[2];
     EACH(2) codes[e].fetch(args, first, first_k_tile(args) + e);
     if (SPLIT_K > 1) cluster_wait();
     pdl_wait_and_release();
 
     Ring ring;
     if (BUSY_PRODUCERS == PRODUCERS || producer_index() == 0) each_tile(args, [&](const Tile& tile, bool is_first) {
-        const auto load = [&](Offset step, CodeRows<TileB>& own_codes) {
+        const auto load = [&](Offset step, const CodeRows<TileB>& own_codes) {
             const Offset k_tile = first_k_tile(args) + step;
             const auto fill_a = [&] {
                 if (FILLERS<TileA> == BUSY_PRODUCERS || producer_index() == 0) fill<TileA>(args, tile, ring, k_tile);
@@ -62,14 +63,16 @@ DEVICE void load_tiles(const Arguments& args) {
             if (HAS_CODES) fill_a();
             if (!HAS_WEIGHTS || (!RESIDENT && producer_index() == 0 && !(is_first && step < STAGES))) fill<TileB>(args, tile, ring, k_tile, own_codes);
             if (!HAS_CODES) fill_a();
-            own_codes.fetch(args, tile, k_tile + 2);
             ring.advance();
         };
         if (!is_first) EACH(2) codes[e].fetch(args, tile, first_k_tile(args) + e);
         // Unrolling turns a window's taps into constants.
-        constexpr u32 UNROLLED = STEPS <= MOST_UNROLLED ? STEPS : HAS_CODES ? 2 : 1;
-        NO_UNROLL for (Offset step = 0; step < (UNROLLED == STEPS ? 1 : own_k_tiles(args)); step += UNROLLED)
+        constexpr u32 UNROLLED = HAS_CODES ? 2 : STEPS <= MOST_UNROLLED ? STEPS : 1;
+        NO_UNROLL for (Offset step = 0; step < (UNROLLED == STEPS ? 1 : own_k_tiles(args)); step += UNROLLED) {
+            EACH(2) next_codes[e].fetch(args, tile, first_k_tile(args) + step + 2 + e);
             EACH(UNROLLED) if (step + e < own_k_tiles(args)) load(step + e, codes[e % 2]);
+            EACH(2) codes[e] = next_codes[e];
+        }
     });
     // A thread's copies must not outlive it.
     commit_copies();

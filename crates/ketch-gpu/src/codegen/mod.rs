@@ -110,7 +110,7 @@ impl<'g> Codegen<'g> {
             &Op::Attention { scale, guard, mask: None }
                 if attention::simt::suits(self.graph, &node.inputs, &self.memory.settings.for_node(node)) =>
             {
-                vec![self.simt_attention(group, scale, guard)]
+                self.simt_attention(group, scale, guard)
             }
             &Op::Attention { scale, guard, mask: None } => self.flash_attention(group, scale, guard)?,
             Op::Reduce(..) if self.memory.fusion.range_ends.pair_with(group.root).is_some() => {

@@ -123,7 +123,7 @@ const HALO_WGMMA_SHAPES: &[[usize; 5]] = &[
     [512, 64, 8, 1, 1],
     [512, 64, 16, 1, 1],
 ];
-/// The columns of two K tiles whose codes fit the registers of 128 producers.
+/// The columns of four K tiles whose codes fit the registers of 128 producers.
 const MOST_CODE_COLUMNS: usize = 192;
 /// The stages of a halo that is resident are unrolled, up to so many fragments in each warp.
 const MOST_UNROLLED_FRAGMENTS: usize = 160;
@@ -255,7 +255,7 @@ impl GemmProblem {
             // Only producers that have TMA do all their work can spare the registers.
             let is_plain = tile.uses_tma(self) && self.has_weights && self.transforms[0].is_none();
             let has_registers =
-                is_plain && self.method == Method::Direct && !tile.flushes && tile.shifted_registers().is_some();
+                is_plain && self.method == Method::Direct && !tile.flushes && tile.shifted_registers(self).is_some();
             has_registers && k_tiles >= 4 && tile.persistent_clusters(self, settings).is_some()
         };
         let deferring: Vec<_> =

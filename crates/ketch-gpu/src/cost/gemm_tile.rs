@@ -258,7 +258,8 @@ impl TileConfig {
     /// Whether a thread has room for its accumulators, one set of fragments, and addresses.
     pub fn fits_registers(&self, problem: &GemmProblem, settings: &Settings) -> bool {
         if self.instruction == Instruction::Wgmma {
-            let room = self.shifted_registers().map_or(settings.gpu.registers_for(self.threads()), |shares| shares.1);
+            let room =
+                self.shifted_registers(problem).map_or(settings.gpu.registers_for(self.threads()), |shares| shares.1);
             let held = self.held_registers(problem);
             if problem.halo.is_some() {
                 return held + 64 <= room;
@@ -285,7 +286,11 @@ impl TileConfig {
 
     /// How many blocks fit a multiprocessor's shared memory and registers.
     pub fn blocks_per_multiprocessor(&self, problem: &GemmProblem, settings: &Settings) -> usize {
-        let loading = if problem.computed_width.is_some() || problem.has_codes { 80 } else { 0 };
+        let loading = match problem.computed_width {
+            _ if problem.has_codes => 112,
+            Some(_) => 80,
+            None => 0,
+        };
         let held = self.held_registers(problem);
         let registers = if self.producers > 0 { (held + 48).max(loading) } else { held + 64 };
         settings.gpu.occupancy(self.threads(), registers, self.shared_bytes()).max(1)
@@ -297,11 +302,12 @@ impl TileConfig {
         self.blocks_per_multiprocessor(problem, settings).min(most)
     }
 
-    /// The registers of a producer and of a consumer, if the producers hand some over.
-    pub fn shifted_registers(&self) -> Option<(usize, usize)> {
+    /// The registers of a producer and of a consumer, if the producers hand some over. Those that unpack have none to spare.
+    pub fn shifted_registers(&self, problem: &GemmProblem) -> Option<(usize, usize)> {
         // Three groups of four warps start with 168 registers a thread.
         let shares = if self.deferring { (40, 232) } else { (72, 216) };
-        (self.consumers() == 256 && self.producers == 128 && self.all_accumulators() >= 96).then_some(shares)
+        let is_uneven = self.consumers() == 256 && self.producers == 128 && self.all_accumulators() >= 96;
+        (is_uneven && !problem.has_codes).then_some(shares)
     }
 
     /// The accumulators that a consumer keeps from one tile into the next.
@@ -312,7 +318,7 @@ impl TileConfig {
     /// How many result vectors' operands are loaded together. Two such batches are in registers at a time.
     pub fn batch(&self, problem: &GemmProblem, settings: &Settings) -> usize {
         let share = settings.gpu.registers_for(self.threads() * self.promised_blocks(problem, settings));
-        let registers = self.shifted_registers().map_or(share, |(_, consumer)| consumer);
+        let registers = self.shifted_registers(problem).map_or(share, |(_, consumer)| consumer);
         let batch = match registers.saturating_sub(self.held_registers(problem) + self.deferred_accumulators()) {
             104.. => 4,
             64.. => 2,

@@ -2,7 +2,7 @@
 
 use ketch_device::{Device, MemoryKind};
 use ketch_gpu::exec::{DeviceSlice, Options, Program};
-use ketch_gpu::{Precision, lower};
+use ketch_gpu::{Precision, lower, lower_with_alternatives};
 use ketch_ir::{DType, Tensor};
 use ketch_testing::{Case, random_tensor};
 
@@ -87,7 +87,7 @@ fn a_prompt_leaves_weights_packed(device: &Device) {
 }
 
 /// Keys from a random place on are hidden, and for some queries that is all of them.
-pub fn plain_attentions() -> [Case; 5] {
+pub fn plain_attentions() -> [Case; 6] {
     let attention = |(ty, [b, h, g, m, d, e], n): (&str, [usize; 6], &str)| {
         Case::from_text(&format!(
             r#"dim n = 700
@@ -112,6 +112,7 @@ pub fn plain_attentions() -> [Case; 5] {
     };
     let sizes = [
         ("f32", [1, 9, 3, 1, 64, 64], "n"),
+        ("f32", [2, 7, 1, 1, 128, 128], "150"),
         ("f16", [2, 2, 1, 3, 128, 40], "1500"),
         ("f32", [1, 8, 8, 70, 15, 15], "41"),
         ("f32", [1, 1, 1, 2, 250, 6], "300"),
@@ -122,9 +123,12 @@ pub fn plain_attentions() -> [Case; 5] {
 
 fn attention_is_one_kernel(device: &Device) {
     for case in plain_attentions() {
-        let plan = lower(&case.graph, &settings(device, Precision::F32)).unwrap();
-        assert_eq!(entries(&plan), ["attention_simt"]);
-        case.check(|case| run_plan(device, plan, &case.inputs));
+        let choices = lower_with_alternatives(&case.graph, &settings(device, Precision::F32), 1 << 20).unwrap();
+        assert_eq!(entries(&choices.plan), ["attention_simt"]);
+        let count = 1 + choices.alternatives[0].len();
+        for pick in (0..count).step_by(count.div_ceil(3)) {
+            case.check(|case| run_plan(device, choices.clone().picked(&[pick]), &case.inputs));
+        }
     }
 }
 

@@ -17,8 +17,6 @@ const FEW_QUERIES: i64 = 4;
 const LITTLE_WORK: usize = 1 << 24;
 /// Flash attention in float32 takes over at a sixteenth of that.
 const TINY_WORK: usize = 1 << 20;
-/// A lane's elements of a key or a value.
-const LANE_ELEMENTS: usize = 8;
 const LARGEST_HEAD: i64 = 256;
 
 kernel_config! {
@@ -55,7 +53,7 @@ pub fn suits(graph: &Graph, inputs: &[Value], settings: &Settings) -> bool {
 }
 
 impl Codegen<'_> {
-    pub(in crate::codegen) fn simt_attention(&mut self, group: &Group, scale: u32, guard: SoftmaxGuard) -> Step {
+    pub(in crate::codegen) fn simt_attention(&mut self, group: &Group, scale: u32, guard: SoftmaxGuard) -> Vec<Step> {
         let (graph, settings) = (self.graph, self.memory.settings);
         let node = &graph[group.root];
         let (shape, key_shape) = (&node.ty.shape, graph.shape(node.inputs[1]));
@@ -65,50 +63,67 @@ impl Codegen<'_> {
         let (heads, queries, keys) = (&shape[0] * &key_shape[1], &sharing * &shape[2], &key_shape[2]);
 
         let width = vector_width(&key_shape[3], 4).min(vector_width(&shape[3], 4));
-        let team = key_size.max(value_size).div_ceil(LANE_ELEMENTS).next_power_of_two();
-        let all_queries = heads.hint() as usize * queries.hint() as usize;
         // A cache grows, so it is taken to be long.
         let planned_keys = keys.as_fixed().map_or(planned(keys).max(1024), |keys| keys as usize);
-        let sizes = Sizes { heads: heads.hint() as usize, queries: queries.hint() as usize, keys: planned_keys, team };
-        let Share { tile, split, threads } = sizes.best_share(&settings);
-        let clusters = &heads * queries.ceil_div(tile);
+        let sizes = Sizes {
+            heads: heads.hint() as usize,
+            queries: queries.hint() as usize,
+            keys: planned_keys,
+            head_size: key_size.max(value_size),
+            value_size,
+            element_bytes: self.memory.storage_type(node.inputs[1]).bytes(),
+        };
+        let mut shares = sizes.shares(&settings);
+        shares.truncate(self.wanted);
 
         let mut copies = Vec::new();
         for &value in &node.inputs[1..3] {
-            if queries.hint() as usize > 8 * tile && self.memory.fusion.costs[value.index()] > MOST_RECOMPUTED {
+            if sizes.queries > 8 * shares[0].tile && self.memory.fusion.costs[value.index()] > MOST_RECOMPUTED {
                 copies.push(self.materialize(value, self.memory.storage_type(value), 3));
             }
         }
-        let mut kernel = self.kernel(&copies);
-        let head = Index::coordinate("head", &heads).unravel(&key_shape[..2]);
-        let line = Index::coordinate("line", &queries).unravel(&[sharing.clone(), shape[2].clone()]);
-        let query = [head[0].clone(), head[1].clone() * &sharing + line[0].clone(), line[1].clone()];
-        let key = [head[0].clone(), head[1].clone(), Index::coordinate("line", keys)];
-        let at = |row: &[Index], size: &Dim, width| [row, &[Index::vector("vector", size, width)]].concat();
-        let mut operand = |value: Value, row: &[Index], width| {
-            kernel.fused(width).into_value(&COORDINATES, value, &at(row, &graph.shape(value)[3], width))
+        let step = |share: Share| {
+            let Share { tile, split, threads, team } = share;
+            let mut kernel = self.kernel(&copies);
+            let head = Index::coordinate("head", &heads).unravel(&key_shape[..2]);
+            let line = Index::coordinate("line", &queries).unravel(&[sharing.clone(), shape[2].clone()]);
+            let query = [head[0].clone(), head[1].clone() * &sharing + line[0].clone(), line[1].clone()];
+            let key = [head[0].clone(), head[1].clone(), Index::coordinate("line", keys)];
+            let at = |row: &[Index], size: &Dim, width| [row, &[Index::vector("vector", size, width)]].concat();
+            let mut operand = |value: Value, row: &[Index], width| {
+                kernel.fused(width).into_value(&COORDINATES, value, &at(row, &graph.shape(value)[3], width))
+            };
+            let scores = ScoreConfig::new(&node.inputs, scale, guard);
+            let config = SimtAttentionConfig {
+                attention: AttentionConfig {
+                    queries: queries.clone(),
+                    keys: keys.clone(),
+                    key_size,
+                    value_size,
+                    scores,
+                },
+                query: operand(node.inputs[0], &query, width),
+                key: operand(node.inputs[1], &key, width),
+                value: operand(node.inputs[2], &key, width),
+                bias: node.inputs.get(3).map(|&bias| operand(bias, &query, 1)),
+                keep: node.inputs.get(4).map(|&keep| operand(keep, &query, 1)),
+                result: kernel.fused(width).into_result(&COORDINATES, group, at(&query, &shape[3], width)),
+                approximate: kernel.may_approximate(group.root),
+                width,
+                team,
+                at_once: AT_ONCE,
+                tile_queries: tile,
+                split,
+            };
+            let (grid, shared_bytes) =
+                ([&heads * queries.ceil_div(tile), 1.into(), split.into()], sizes.shared_bytes(&share, &settings));
+            let geometry = Geometry { grid, threads, cluster: split, shared_bytes };
+            let operations =
+                2.0 * (sizes.heads * sizes.queries) as f64 * keys.hint() as f64 * (key_size + value_size) as f64;
+            let cost = Cost { operations, bytes: 0.0, microseconds: sizes.microseconds(&share, &settings) };
+            let step = kernel.finish("attention/simt.cu", config, geometry, cost);
+            Step { name: format!("attention {shape} over {keys} keys ({share})"), ..step }
         };
-        let scores = ScoreConfig::new(&node.inputs, scale, guard);
-        let config = SimtAttentionConfig {
-            attention: AttentionConfig { queries: queries.clone(), keys: keys.clone(), key_size, value_size, scores },
-            query: operand(node.inputs[0], &query, width),
-            key: operand(node.inputs[1], &key, width),
-            value: operand(node.inputs[2], &key, width),
-            bias: node.inputs.get(3).map(|&bias| operand(bias, &query, 1)),
-            keep: node.inputs.get(4).map(|&keep| operand(keep, &query, 1)),
-            result: kernel.fused(width).into_result(&COORDINATES, group, at(&query, &shape[3], width)),
-            approximate: kernel.may_approximate(group.root),
-            width,
-            team,
-            at_once: AT_ONCE,
-            tile_queries: tile,
-            split,
-        };
-        let parts = threads / settings.gpu.lanes + split;
-        let shared_bytes = 4 * parts * tile * (value_size.next_multiple_of(4) + 4) + 8;
-        let geometry = Geometry { grid: [clusters, 1.into(), split.into()], threads, cluster: split, shared_bytes };
-        let operations = 2.0 * all_queries as f64 * keys.hint() as f64 * (key_size + value_size) as f64;
-        let step = kernel.finish("attention/simt.cu", config, geometry, Cost { operations, ..Cost::default() });
-        Step { name: format!("attention {shape} over {keys} keys (simt {tile} by {split}x{threads})"), ..step }
+        shares.into_iter().map(step).collect()
     }
 }

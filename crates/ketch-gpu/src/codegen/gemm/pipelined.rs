@@ -201,7 +201,7 @@ impl Prepared<'_> {
         let whole = if gemm.halo.is_some() { &Gemm::new(gemm.graph, gemm.value) } else { *gemm };
         let cost = Cost { operations: whole.operations(), bytes: 0.0, microseconds };
         let step = if tile.producers > 0 {
-            let (producer_registers, consumer_registers) = tile.shifted_registers().unwrap_or_default();
+            let (producer_registers, consumer_registers) = tile.shifted_registers(problem).unwrap_or_default();
             let config = WarpSpecializedConfig {
                 main_loop,
                 tiles,
