@@ -14,7 +14,9 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -64,21 +66,23 @@ def model_of(layers: list[Layer]) -> onnx.ModelProto:
     return onnx.helper.make_model(whole, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=9)
 
 
-def time_layers(layers: list[Layer], arguments: argparse.Namespace) -> list[Timing]:
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(model_of(layers), model := Path(folder, "layers.onnx"))
-        options = [
-            "--fp16",
-            "--profile",
-            "--runs=1",
-            "--json",
-            *([f"--arch={arguments.arch}"] if arguments.arch else []),
-        ]
-        done = subprocess.run([arguments.program, "bench", model, *options], capture_output=True, text=True)
+def ketch(arguments: argparse.Namespace, *words: str | Path) -> str:
+    options = ["--fp16", *([f"--arch={arguments.arch}"] if arguments.arch else [])]
+    done = subprocess.run([arguments.program, *words, *options], capture_output=True, text=True)
     if done.returncode != 0:
         sys.exit(done.stderr)
+    return done.stdout
+
+
+def compile_layers(layers: list[Layer], model: Path, arguments: argparse.Namespace) -> Path:
+    onnx.save(model_of(layers), model)
+    ketch(arguments, "compile", model, "-o", engine := model.with_suffix(".ketch"))
+    return engine
+
+
+def time_layers(layers: list[Layer], engine: Path, arguments: argparse.Namespace) -> list[Timing]:
     steps = defaultdict(list)
-    for step in json.loads(done.stdout)["profile"]:
+    for step in json.loads(ketch(arguments, "bench", engine, "--profile", "--runs=1", "--json"))["profile"]:
         for number in set(re.findall(r'"(\d+)/', " ".join(step["nodes"]))):
             steps[int(number)].append((step["name"], 1e3 * step["ms"]))
     if missing := [layer.name for number, layer in enumerate(layers) if number not in steps]:
@@ -116,8 +120,12 @@ def main() -> int:
     layers = [layer for layer in all_layers() if any(word in f"{layer.family}: {layer.name}" for word in words)]
     if not layers:
         parser.error("no layer has any of those words")
-    groups = (layers[first : first + LAYERS_IN_MODEL] for first in range(0, len(layers), LAYERS_IN_MODEL))
-    timings = [timing for group in groups for timing in time_layers(group, arguments)]
+    groups = [layers[first : first + LAYERS_IN_MODEL] for first in range(0, len(layers), LAYERS_IN_MODEL)]
+    # They are compiled side by side, and then timed one at a time.
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        models = [Path(folder, f"{number}.onnx") for number in range(len(groups))]
+        engines = list(pool.map(partial(compile_layers, arguments=arguments), groups, models))
+        timings = [timing for pair in zip(groups, engines, strict=True) for timing in time_layers(*pair, arguments)]
     report(timings)
     return int(any(timing.share_of_allowance() > 1 for timing in timings))
 

@@ -72,6 +72,7 @@ pub(crate) fn enable(command: Vec<OsString>, first_argument: Option<&OsStr>, com
 
 fn serve(compile: Compile) -> io::Result<()> {
     let mut parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    ketch_process::retain_heap();
     send(&mut parent, &[GREETING])?;
     while let Ok(parts) = receive(&mut parent) {
         let mut parts = parts.into_iter();

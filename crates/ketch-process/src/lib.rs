@@ -17,4 +17,4 @@ pub use interrupt::{Caller, Interrupted, aside, interruptible, is_interruptible}
 pub use per_process::PerProcess;
 pub use task::{Cancellation, Task};
 pub use threads::{Entered, Threads, parallel};
-pub use trimming::keep_trimming_heap;
+pub use trimming::{keep_trimming_heap, retain_heap};

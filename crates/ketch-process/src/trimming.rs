@@ -16,3 +16,13 @@ pub fn keep_trimming_heap() -> io::Result<()> {
     };
     thread::Builder::new().name("ketch-trim".to_owned()).spawn(trim).map(drop)
 }
+
+/// The opposite, for a process that does one job after another and then ends. Each job would otherwise fault its pages in again.
+pub fn retain_heap() {
+    const MOST_IN_HEAP: libc::c_int = 32 << 20;
+    // SAFETY: these only tune the allocator.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, libc::c_int::MAX);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, MOST_IN_HEAP);
+    }
+}

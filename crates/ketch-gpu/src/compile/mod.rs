@@ -4,6 +4,7 @@ mod dump;
 
 pub use dump::dump;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -55,7 +56,7 @@ impl Compiler {
     ) -> Result<Vec<(Key, Arc<[u8]>)>> {
         let done = Mutex::new(0);
         progress(0, kernels.len());
-        let compile = |kernel: &&Kernel| {
+        let compile = |kernel: &Kernel| {
             if cancellation.is_requested() {
                 return Err(Error::Cancelled);
             }
@@ -69,6 +70,11 @@ impl Compiler {
             progress(*done, kernels.len());
             Ok((key, code))
         };
-        parallel(|| kernels.par_iter().with_max_len(1).map(compile).collect())
+        // The longest start first, so that no thread is left alone with one at the end.
+        let mut order: Vec<_> = (0..kernels.len()).collect();
+        order.sort_by_key(|&at| Reverse(kernels[at].source.len()));
+        let numbered = |&at: &usize| Ok((at, compile(kernels[at])?));
+        let codes: Result<BTreeMap<_, _>> = parallel(|| order.iter().par_bridge().map(numbered).collect());
+        Ok(codes?.into_values().collect())
     }
 }

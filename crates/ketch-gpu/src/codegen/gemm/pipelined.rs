@@ -313,6 +313,7 @@ fn epilogue_cost(op: &Op) -> usize {
         Op::Unary(Unary::Neg | Unary::Abs) => 1,
         Op::Unary(Unary::Erf) => 10,
         Op::Unary(_) => 8,
+        Op::Lookup(_) => 6,
         Op::Quantize { .. } => 3,
         Op::Dequantize { .. } => 2,
         _ => usize::from(!op.is_view()),
