@@ -5,6 +5,7 @@
 // From a graph to a plan.
 mod pipeline;
 
+mod spare_channels;
 mod weight_range;
 
 mod norm_gains;

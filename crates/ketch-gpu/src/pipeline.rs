@@ -3,6 +3,7 @@
 //! | Pass | Gives | Decides | `inspect --stage` |
 //! |---|---|---|---|
 //! | [`weight_range`] | A graph | Which nodes keep float32, since float16 cannot hold their weights | |
+//! | [`spare_channels`] | A graph | Which images get more channels, so that those fill whole chunks | |
 //! | [`merge`] | A graph | Which GEMMs of one operand become a wider one | `merged` |
 //! | [`norm_gains`] | A graph | Which norms' gains join the weights that follow them | |
 //! | [`codes`] | A graph | Which 4-bit weights go to the kernels for those | |
@@ -22,7 +23,8 @@ use ketch_ir::{Graph, Origin};
 use crate::fuse::FusionText;
 use crate::plan::{Choices, Plan};
 use crate::{
-    Libraries, LowerError, Precision, Settings, codegen, codes, fuse, legalize, lookups, norm_gains, weight_range,
+    Libraries, LowerError, Precision, Settings, codegen, codes, fuse, legalize, lookups, norm_gains, spare_channels,
+    weight_range,
 };
 
 /// On a GPU, one wide GEMM is quicker than several small ones.
@@ -41,7 +43,7 @@ fn prepared(graph: &Graph, settings: &Settings) -> Result<(Graph, Vec<Origin>), 
         let origins: HashSet<_> = promoted.iter().collect();
         graph.to_mut().keep_fp32(|origin| origins.contains(origin));
     }
-    let merged = merge(&graph)?;
+    let merged = merge(&*spare_channels::add(&graph, settings)?)?;
     let folded = if settings.folds_norms() { norm_gains::fold(&merged)? } else { Cow::Borrowed(&merged) };
     let packed =
         if settings.libraries == Libraries::Always { Cow::Borrowed(&*folded) } else { codes::keep_packed(&folded)? };

@@ -37,6 +37,7 @@ mod range_ends;
 mod recurrent;
 mod refusals;
 mod sizes;
+mod spare_channels;
 mod suppress;
 mod transforms;
 mod windows;
