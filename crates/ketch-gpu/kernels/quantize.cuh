@@ -21,6 +21,3 @@ DEVICE float unclamped_code(float raised, float zero) { return raised - (ROUNDER
 DEVICE float difference(float clamped, float zero, float other_zero) { return clamped - (ROUNDER - zero + other_zero); }
 DEVICE float difference(u8 code, float other_zero) { return float_of(0x4b000000u | code) - (0x1p23f + other_zero); }
 DEVICE float difference(i8 code, float other_zero) { return float_of(0x4b000080u ^ (u8)code) - (0x1.0001p23f + other_zero); }
-
-// The lanes share out a table's sectors.
-DEVICE void prefetch_table(const u8* table) { prefetch_near(table + thread_index() % 8 * 32); }

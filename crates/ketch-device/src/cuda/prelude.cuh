@@ -114,8 +114,6 @@ DEVICE void settle_copy(void* shared, const void*& global, bool real) {
 
 // Asks for the line that holds `global` to be brought into L2.
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-// The same, into L1.
-DEVICE void prefetch_near(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 // Numbers. Narrowing rounds to nearest even.
 

@@ -171,7 +171,6 @@ SIM_CALL void wait_for_previous_kernel() { sim::calls.wait_for_previous_kernel()
 DEVICE void settle(const void*) {}
 DEVICE void settle_copy(void*, const void*&, bool) {}
 DEVICE void prefetch(const void*) {}
-DEVICE void prefetch_near(const void*) {}
 
 DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }

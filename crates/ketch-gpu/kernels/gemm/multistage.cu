@@ -34,7 +34,7 @@ KERNEL(THREADS, BLOCKS) void gemm_multistage(const Arguments args) {
     epilogue.row_scales.finish(args, tile, multiplier.accumulators);
 
     if constexpr (RESIDENT) {
-        EACH(STAGES) {
+        _Pragma("unroll UNROLLED_STAGES") for (u32 e = 0; e < STAGES; e++) {
             wait_for_copies<STAGES - 1>();
             fence_shared_for_mma();
             sync_block();

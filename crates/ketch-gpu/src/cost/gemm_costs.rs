@@ -66,6 +66,8 @@ costs! {
     /// For each column of 4-bit codes in a K tile: a multiprocessor's share of unpacking it, and the wait in one of 128 threads.
     code_column: 1.3,
     thread_code_column: 2.6,
+    /// How much longer that is for eight warps beside a large tile's `wgmma`, where they gain little over four.
+    crowded_code_time: 1.8,
 
     // A halo's.
     /// For each instruction that computes a chunk of it, and for the chunk's addresses, in a multiprocessor's share.

@@ -185,7 +185,9 @@ impl GemmProblem {
             )
             .filter(|&(instruction, shape, _)| shape[4] <= most_slices(instruction))
             .filter(|&(_, shape, producers)| {
-                !self.has_codes || producers == 0 || shape[1] * 128 <= MOST_CODE_COLUMNS * producers
+                // Each producer warp unpacks strips of 16 columns, and all wait for one that has a strip more.
+                let is_even = shape[1] <= producers / 2 || shape[1].is_multiple_of(producers / 2);
+                !self.has_codes || producers == 0 || (is_even && shape[1] * 128 <= MOST_CODE_COLUMNS * producers)
             })
             .collect()
     }

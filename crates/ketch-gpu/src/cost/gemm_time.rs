@@ -218,7 +218,14 @@ impl GemmProblem {
         };
         let is_b_free = if is_specialized { self.has_weights } else { is_resident };
         let b = match () {
-            () if self.has_codes => tile.n as f64 * costs.thread_code_column * 128.0 / 8.0,
+            () if self.has_codes => {
+                let is_crowded = tile.producers > 128 && tile.m >= 128 && tile.n >= 128;
+                tile.n as f64
+                    * costs.thread_code_column
+                    * if is_crowded { costs.crowded_code_time } else { 1.0 }
+                    * 128.0
+                    / 8.0
+            }
             () if is_b_free => 0.0,
             () => tile.n as f64 * costs.copy,
         };

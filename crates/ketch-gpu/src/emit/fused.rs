@@ -24,7 +24,7 @@ pub struct Fused<'k, 'a, 'g> {
     pub narrow_constants: Option<DType>,
     /// Whether the kernel passes in raw elements.
     is_transform: bool,
-    pub(super) phases: Phases,
+    phases: Phases,
     known: HashMap<(Value, Vec<Index>, Vec<Within>), Expr>,
     locals: usize,
     /// The values whose ranges it watches, each in the slot of its position.

@@ -5,7 +5,7 @@ use ketch_ir::{Binary, DType, Op, Tensor, Value};
 
 use super::fused::Fused;
 use super::scalar::stored_type;
-use super::tree::{Expr, ExprKind, Raised, Statement};
+use super::tree::{Expr, ExprKind, Raised};
 
 impl Fused<'_, '_, '_> {
     fn call(&mut self, function: String, operands: Vec<Expr>, dtype: DType) -> Expr {
@@ -35,10 +35,10 @@ impl Fused<'_, '_, '_> {
         }
     }
 
-    /// A node that looks each code up in a table.
+    /// A node that looks each code up in a table. Prefetching that would cost far more than it saves, since every warp's request
+    /// goes to the same two lines of L2.
     pub(super) fn lookup(&mut self, value: Value, table: &Tensor, code: Expr) -> Expr {
         let pointer = self.kernel.table(value, table);
-        self.phases.locate.push(Statement::PrefetchTable(pointer));
         self.named(Expr::new(ExprKind::Lookup(pointer, code.into()), self.memory().graph.dtype(value)))
     }
 

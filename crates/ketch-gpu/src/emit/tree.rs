@@ -146,8 +146,6 @@ pub enum Statement {
     Load(Local, Address, Vec<Within>),
     /// Has the compiler work out an address now, for a load in a later phase.
     Settle(Address),
-    /// Asks for a table of 256 bytes, for the lookups of a later phase.
-    PrefetchTable(Pointer),
     /// Stores an array, so many elements at a time.
     StorePack(Address, Local, usize),
     /// Stores each element by itself.

@@ -6,13 +6,13 @@
 //! that decide something, spectra, and what the user keeps in float32. A single vector times weights counts as a
 //! reduction, since its few elements are not worth rounding. Arithmetic inside a kernel is always float32.
 
-use ketch_ir::{Binary, DType, Graph, Op, Pool, Reduce, Value};
+use ketch_ir::{Binary, DType, Graph, Op, Pool, Reduce, Unary, Value};
 use ketch_opt::Exactness;
 
 use super::bounds::are_finite;
 use super::horizontal::{is_gemv, is_weights};
-use super::{is_anchor, is_gemm};
-use crate::settings::Settings;
+use super::{is_anchor, is_elementwise, is_gemm};
+use crate::settings::{Precision, Settings};
 
 /// How a node's arithmetic may round.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +69,12 @@ impl Numerics {
     pub fn choose(graph: &Graph, users: &[Vec<Value>], settings: &Settings) -> Self {
         let (exactness, narrow) = (Exactness::of(graph), settings.precision.narrow_type());
         let storage = storage_types(graph, &exactness, narrow);
+        let become_codes = become_codes(graph, users);
+        let is_coarse = |value: Value| {
+            // The approximation of a tanh near zero is no smaller than its error.
+            let suits = settings.precision != Precision::F32 && graph[value].op != Op::Unary(Unary::Tanh);
+            narrow.is_some() || (suits && become_codes[value.index()])
+        };
         let arithmetic = |value: Value| match () {
             () if exactness.decides(value) => Arithmetic::Exact,
             // Of several readers, one that fused it would see other bits than the rest.
@@ -77,7 +83,7 @@ impl Numerics {
             {
                 Arithmetic::Exact
             }
-            () if narrow.is_some() && exactness.may_approximate(value) => Arithmetic::Approximate,
+            () if is_coarse(value) && exactness.may_approximate(value) => Arithmetic::Approximate,
             () => Arithmetic::Fused,
         };
         let weight_type = |value: Value| match graph[value].op {
@@ -161,6 +167,20 @@ fn multiplication(graph: &Graph, value: Value, exactness: &Exactness, settings: 
         None if may_split && !exactness.needs_all_bits(value) => Multiplication::SimtOrSplit,
         None => Multiplication::Simt,
     }
+}
+
+/// For each value, whether nothing sees it but through its rounding to 8 bits.
+fn become_codes(graph: &Graph, users: &[Vec<Value>]) -> Vec<bool> {
+    let mut become_codes = vec![true; graph.len()];
+    graph.outputs().iter().for_each(|(_, output)| become_codes[output.index()] = false);
+    for value in graph.values().rev() {
+        let rounds = |&user: &Value| match &graph[user].op {
+            Op::Quantize { .. } => graph.dtype(user).bytes() == 1,
+            op => (is_elementwise(op) || op.only_moves()) && become_codes[user.index()],
+        };
+        become_codes[value.index()] &= users[value.index()].iter().all(rounds);
+    }
+    become_codes
 }
 
 fn searched(graph: &Graph, users: &[Vec<Value>], storage: &[DType]) -> Vec<bool> {

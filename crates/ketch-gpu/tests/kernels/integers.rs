@@ -17,6 +17,7 @@ on_every_device!(
     a_function_of_a_byte_is_a_table,
     requantised_slices_are_joined_in_place,
     bytes_move_at_every_alignment,
+    only_what_becomes_codes_is_approximated,
     a_constant_index_is_still_checked,
 );
 
@@ -237,6 +238,30 @@ fn requantised_slices_are_joined_in_place(device: &Device) {
     assert_eq!(plan.steps.len(), 2);
     assert!(!plan.steps[1].launch().unwrap().kernel.source.contains("SUPPLY = Supply::Computed"));
     case.check(|case| run_plan(device, plan, &case.inputs));
+}
+
+/// Plain float32 never is, and neither is a value that is an output too.
+fn only_what_becomes_codes_is_approximated(device: &Device) {
+    let is_approximated = |precision, more: &str| {
+        let case = Case::with_weights(&format!(
+            r#"%x = input "x" : i8[40,64]
+            %w = input "w" : i8[64,64]
+            %z = constant [3] : i8[1,1]
+            %s = constant [0.01] : f32[1,1]
+            %p = matmul %x, %w : i32[40,64]
+            %f = cast %p : f32[40,64]
+            %g = sigmoid %f : f32[40,64]
+            %y = quantize %g, %z, %s saturates=true : i8[40,64]
+            output "y" = %y
+            {more}"#
+        ));
+        let plan = lower(&optimized(&case.graph), &settings(device, precision)).unwrap();
+        let call = plan.steps[0].launch().unwrap().kernel.source.lines().find(|line| line.contains("] = sigmoid("));
+        call.unwrap().contains("true")
+    };
+    assert!(is_approximated(Precision::Split, ""));
+    assert!(!is_approximated(Precision::F32, ""));
+    assert!(!is_approximated(Precision::Split, "output \"g\" = %g"));
 }
 
 /// Enough of them that each thread has a vector, which is aligned to eight bytes, four, two or one.

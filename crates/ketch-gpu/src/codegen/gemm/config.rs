@@ -67,6 +67,8 @@ kernel_config! {
         flush_k_tiles: usize,
         /// For `multiply_simt.cuh`.
         unrolled_chunks: usize,
+        /// Of those that hold all of K. Plain multiply-adds are too long to compile once for each.
+        unrolled_stages: usize,
         a: Nested<OperandConfig>,
         b: Nested<OperandConfig>,
         accumulator: Type,

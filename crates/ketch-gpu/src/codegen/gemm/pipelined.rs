@@ -278,6 +278,7 @@ impl Prepared<'_> {
             )),
             flush_k_tiles: if tile.flushes { FLUSH_K_TILES } else { 0 },
             unrolled_chunks: settings.gpu.compiler.unrolled_chunks,
+            unrolled_stages: if tile.instruction == Instruction::Fma { 1 } else { tile.stages },
             a: Nested(OperandConfig { dies, ..supplies[0].config(kernel, (gemm, Side::A, elements[0]), order, tma) }),
             b: Nested(supplies[1].config(kernel, (gemm, Side::B, elements[1]), order, None)),
             accumulator: Type::Computed(graph.dtype(group.root)),

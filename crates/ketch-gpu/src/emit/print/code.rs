@@ -154,7 +154,6 @@ impl Printer<'_> {
                 }
             }
             Statement::Settle(address) => format!("settle({})", self.address(address)),
-            Statement::PrefetchTable(table) => format!("prefetch_table({})", self.pointer(*table)),
             Statement::StorePack(address, vector, alignment) => {
                 format!("store_pack<{alignment}>({}, {})", self.address(address), vector.name())
             }
