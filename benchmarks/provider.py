@@ -2,7 +2,7 @@
 
     python3 benchmarks/provider.py MODEL... [--decoder MODEL] [--target TARGET] [--size SIZE] [--spin]
 
-Inputs are zero. A free size is 1 on the first axis, and SIZE on the others. A decoder is one from benchmarks/decoder.py.
+Inputs are zero. A free size is 1 on the first axis, and SIZE on the others. A decoder is one from decoder.py.
 Its caches stay on the GPU: as PyTorch's tensors for Ketch's own session, and by IOBinding for the provider.
 """
 
