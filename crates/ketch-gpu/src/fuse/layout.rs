@@ -71,7 +71,7 @@ fn wishes(graph: &Graph, fusion: &Fusion) -> Vec<Option<usize>> {
                 (Op::Transpose(order), _) => inherited.map(|axis: usize| order[axis]),
                 (Op::Reshape, _) => inherited.and_then(|axis| same_axis(&node.ty.shape, axis, from)),
                 // The small side is the one to transpose.
-                (Op::Gather(_), _)
+                (Op::Gather(_), 0)
                     if is_in_output[value.index()]
                         && enlarges(graph, value, input)
                         && from.len() == rank

@@ -113,10 +113,11 @@ fn is_rearrangement(op: &Op) -> bool {
     matches!(op, Op::Reshape | Op::Transpose(_))
 }
 
-/// Whether the node gathers several times as many elements as this data has, as a steep upsampling does.
-fn enlarges(graph: &Graph, gather: Value, data: Value) -> bool {
-    let (node, count) = (&graph[gather], |value: Value| graph.shape(value).count().hint());
-    matches!(node.op, Op::Gather(_)) && node.inputs[0] == data && count(gather) >= 4 * count(data)
+/// Whether the node gathers several times as many elements as this operand has: the data of a steep upsampling, or
+/// the indices of a table's rows.
+fn enlarges(graph: &Graph, gather: Value, operand: Value) -> bool {
+    let count = |value: Value| graph.shape(value).count().hint();
+    matches!(graph[gather].op, Op::Gather(_)) && count(gather) >= 4 * count(operand)
 }
 
 /// Fuses a graph that has no dead nodes, and whose outputs are distinct computed values.

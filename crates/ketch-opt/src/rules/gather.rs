@@ -19,31 +19,53 @@ pub fn unbroadcast_indices(r: &mut Rewriter, node: &Node) -> Rewritten {
 }
 
 /// The coordinate `start + i * step`, where `i` is the position on an axis of the result, or zero.
-struct Progression {
-    start: Dim,
-    step: i64,
-    along: Option<usize>,
+pub(super) struct Progression {
+    pub start: Dim,
+    pub step: i64,
+    pub along: Option<usize>,
+}
+
+impl Progression {
+    /// Its length, given the shape of a gather's result or of a scatter's updates.
+    pub fn count(&self, walked: &Shape) -> Dim {
+        self.along.map_or(1.into(), |along| walked[along].clone())
+    }
+}
+
+/// One for each axis of the data, if each steps evenly and stays in range.
+pub(super) fn progressions(
+    graph: &Graph,
+    sources: &[Coordinate],
+    data: Value,
+    indices: &[Value],
+) -> Option<Vec<Progression>> {
+    let coordinate = |(source, size): (&Coordinate, &Dim)| match *source {
+        Coordinate::Axis(axis) => Some(Progression { start: 0.into(), step: 1, along: Some(axis) }),
+        Coordinate::Index(operand) => progression(graph, indices[operand], size),
+    };
+    sources.iter().zip(graph.shape(data).iter()).map(coordinate).collect()
+}
+
+/// How many of them step along an axis.
+pub(super) fn walkers(axes: &[Progression], axis: usize) -> usize {
+    axes.iter().filter(|coordinate| coordinate.along == Some(axis)).count()
 }
 
 /// A gather whose every coordinate steps evenly along an axis of its own = a view.
 pub fn as_view(r: &mut Rewriter, node: &Node) -> Rewritten {
     require!(let Op::Gather(sources) = &node.op);
     let (data, shape) = (node.inputs[0], &node.ty.shape);
-    let coordinate = |(source, size): (&Coordinate, &Dim)| match *source {
-        Coordinate::Axis(axis) => Some(Progression { start: 0.into(), step: 1, along: Some(axis) }),
-        Coordinate::Index(operand) => progression(r, node.inputs[1 + operand], size),
-    };
-    require!(let Some(axes) = sources.iter().zip(r.shape(data).iter()).map(coordinate).collect::<Option<Vec<_>>>());
-    let walkers = |axis: usize| axes.iter().filter(|coordinate| coordinate.along == Some(axis)).count();
-    require!((0..shape.len()).all(|axis| walkers(axis) <= 1));
+    require!(let Some(axes) = progressions(r, sources, data, &node.inputs[1..]));
+    require!((0..shape.len()).all(|axis| walkers(&axes, axis) <= 1));
 
-    let sizes = axes.iter().map(|axis| axis.along.map_or(1.into(), |along| shape[along].clone())).collect();
+    let sizes = axes.iter().map(|axis| axis.count(shape)).collect();
     let (starts, steps) = axes.iter().map(|axis| (axis.start.clone(), axis.step)).unzip();
     let sliced = r.slice(data, starts, steps, sizes)?;
     let mut order: Vec<usize> = (0..axes.len()).collect();
     order.sort_by_key(|&axis| axes[axis].along);
     let ordered = r.transpose(sliced, order)?;
-    let walked: Shape = (0..shape.len()).map(|i| if walkers(i) == 1 { shape[i].clone() } else { 1.into() }).collect();
+    let walked: Shape =
+        (0..shape.len()).map(|i| if walkers(&axes, i) == 1 { shape[i].clone() } else { 1.into() }).collect();
     let placed = r.reshape(ordered, &walked)?;
     r.broadcast(placed, shape).map(Some)
 }

@@ -12,6 +12,7 @@ pub mod masks;
 pub mod norms;
 mod products;
 mod requantize;
+mod scatter;
 mod views;
 
 use ketch_ir::Graph;
@@ -49,6 +50,7 @@ const EXACT: &[Rule] = &[
     concat::slice_of_part,
     gather::unbroadcast_indices,
     gather::as_view,
+    scatter::as_selection,
     products::shared_matrix,
     products::dense_weights,
     products::absorb_padding,

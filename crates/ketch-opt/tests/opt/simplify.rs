@@ -118,6 +118,32 @@ fn even_gathers_are_views() {
 }
 
 #[test]
+fn scatters_into_slices_are_selections() {
+    let selects = |updated: &str| format!("select(c, {updated}, neg(x))");
+    for (rows, sources, combine, after) in [
+        ("1, 2, 3", "index0,axis1", "replace", selects("pad(u, c)")),
+        ("-3, -2, -1", "index0,axis1", "add", selects("add(neg(x), pad(u, c))")),
+        ("0, 2, 4", "index0,axis1", "replace", selects("slice(reshape(pad(reshape(u), c)))")),
+        ("2, 3, 4", "axis1,index0", "replace", selects("pad(transpose(u), c)")),
+        ("0, 1, 3", "index0,axis1", "replace", "scatter(neg(x), u, c)".to_owned()),
+        ("3, 2, 1", "index0,axis1", "replace", "scatter(neg(x), u, c)".to_owned()),
+        ("2, 2, 2", "index0,axis1", "add", "scatter(neg(x), u, c)".to_owned()),
+    ] {
+        let before = format!(
+            r#"%x = input "x" : f32[5,5]
+            %u = input "u" : f32[3,5]
+            %rows = constant [{rows}] : i64[3,1]
+            %data = neg %x : f32[5,5]
+            %y = scatter %data, %u, %rows sources=[{sources}] combine={combine} : f32[5,5]
+            %in_place = scatter %x, %u, %rows sources=[{sources}] combine={combine} : f32[5,5]
+            output "y" = %y
+            output "in_place" = %in_place"#
+        );
+        assert_becomes(optimize, &before, &[&after, "scatter(x, u, c)"]);
+    }
+}
+
+#[test]
 fn a_constant_index_out_of_range_is_still_an_error_when_run() {
     let before = r#"%x = constant [1, 2] : f32[2]
         %i = constant [1, 2] : i64[2]

@@ -145,13 +145,21 @@ pub fn scatter(b: &mut Builder) -> Result<Value> {
     let walked = shape.with(axis, b.rng.i64(1..=size));
     let updates = b.operand(b.graph.dtype(data), &walked)?;
     let binary = b.choose(&[Binary::Add, Binary::Add, Binary::Mul, Binary::Max, Binary::Min]);
-    let (combine, index) = if b.rng.bool() {
+    let line = Shape::of(&vec![1; shape.len()]).with(axis, &walked[axis]);
+    let (combine, index) = if b.one_in(4) {
+        // A slice, which may be strided.
+        let gaps = walked[axis].hint() - 1;
+        let step = b.rng.i64(1..=((size - 1) / gaps.max(1)).max(1));
+        let mut places = (b.rng.i64(0..size - gaps * step)..).step_by(step as usize);
+        let combine = b.choose(&[Combine::Replace, Combine::With(binary)]);
+        (combine, b.leaf(DType::I64, &line, true, |_| places.next().unwrap_or(0) as f64)?)
+    } else if b.rng.bool() {
         (Combine::With(binary), indices(b, &walked, &shape[axis])?)
     } else {
         // Replacing has no fixed order, so no place is named twice.
         let mut places: Vec<i64> = (0..size).collect();
         b.rng.shuffle(&mut places);
-        let (line, constant) = (Shape::of(&vec![1; shape.len()]).with(axis, &walked[axis]), b.rng.bool());
+        let constant = b.rng.bool();
         (Combine::Replace, b.leaf(DType::I64, &line, constant, |_| places.pop().unwrap_or(0) as f64)?)
     };
     let sources =
