@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from checks import forms, graphs, ranges, rounding, spectra
+from checks import forms, graphs, ranges, rounding, spectra, spellings
 from checks.cases import cached, floats, ints, noise, reseed
 from checks.graphs import HALF, Pitfall
 from checks.harness import cases_in
@@ -178,6 +178,7 @@ def write(folder: Path) -> None:
         spectra.spectra,
         *rounding.FAMILIES,
         *forms.FAMILIES,
+        *spellings.FAMILIES,
     ):
         reseed()
         for pitfall in family():
@@ -185,8 +186,5 @@ def write(folder: Path) -> None:
 
 
 def cases() -> list[Path]:
-    return cases_in(
-        cached(
-            "pitfalls", write, *(Path(str(module.__file__)) for module in (forms, graphs, ranges, rounding, spectra))
-        )
-    )
+    modules = forms, graphs, ranges, rounding, spectra, spellings
+    return cases_in(cached("pitfalls", write, *(Path(str(module.__file__)) for module in modules)))

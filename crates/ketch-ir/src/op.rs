@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use crate::{Activation, Cell, Custom, Dim, KeyMask, Tensor};
+use crate::{Activation, Cell, Custom, Dim, KeyMask, Scoring, Tensor};
 
 /// What a node computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -161,10 +161,8 @@ pub enum Op {
     /// is false, the score is the bias alone. A mask has operands of its own, and
     /// [`AttentionOperands`](crate::AttentionOperands) tells them all apart.
     Attention {
-        /// The bits of a float32.
-        scale: u32,
-        /// What a row gives when its softmax is NaN.
-        guard: SoftmaxGuard,
+        /// The scale, and what else is done to scores and weights.
+        scoring: Scoring,
         /// The keys that are hidden by their position: causality, a sliding window and the sequences' lengths.
         mask: Option<KeyMask>,
     },
@@ -297,19 +295,6 @@ pub struct Blocks {
     pub axis: usize,
     /// The positions in a run.
     pub size: usize,
-}
-
-/// What attention does about a softmax that is NaN. That happens in a row with a score that is NaN or infinity, and
-/// in one whose scores are all minus infinity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum SoftmaxGuard {
-    /// Nothing: the row's results are NaN.
-    None,
-    /// The row's weights become zero.
-    Nan,
-    /// A bias of minus infinity masks a key, as in ONNX's own operators. The score is then minus infinity whatever the
-    /// key holds, a target need not read the value, and a row with every key masked has weights of zero.
-    Masked,
 }
 
 /// Ways to combine a window, as for [`Reduce`]. An average is a sum divided by a count.

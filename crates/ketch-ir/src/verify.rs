@@ -4,7 +4,7 @@ use crate::error::ensure;
 use crate::tensor::byte_count;
 use crate::{
     AttentionOperands, Binary, Blocks, Cell, Combine, Coordinate, DType, Dim, Encoding, Error, Op, PadMode, Reduce,
-    Result, TensorType, Unary, Window,
+    Result, SoftmaxGuard, TensorType, Unary, Window,
 };
 
 pub(crate) fn check_types(op: &Op, operands: &[&TensorType], result: &TensorType) -> Result<()> {
@@ -142,9 +142,15 @@ fn fits(op: &Op, operands: &[&TensorType], result: &TensorType) -> bool {
         (Op::Pool(_, window), [x]) => {
             x.dtype == dtype && dtype != DType::Bool && slides(window, x, result) && x.shape[1].equals(&shape[1])
         }
-        (&Op::Attention { mask, .. }, _) => {
+        (&Op::Attention { scoring, mask }, _) => {
+            let suits_guard = match scoring.guard {
+                SoftmaxGuard::Masked => scoring.floor.is_none(),
+                SoftmaxGuard::Kept => mask.is_none() && operands.len() == 5,
+                SoftmaxGuard::None | SoftmaxGuard::Nan => true,
+            };
             dtype.is_float()
                 && rank == 4
+                && suits_guard
                 && mask.is_none_or(|mask| mask.has_limit())
                 && AttentionOperands::new(mask, operands).is_some_and(|operands| attention_fits(operands, result))
         }

@@ -105,16 +105,16 @@ impl Expansion<'_> {
                 self.floats.insert(value, in_type(DType::F32)?);
                 in_type(ty.dtype).map(Some)
             }
-            Op::Attention { scale, guard, mask: Some(mask) } => {
+            Op::Attention { scoring, mask: Some(mask) } => {
                 require!(let Some(operands) = AttentionOperands::new(Some(mask), &inputs));
                 let exported =
-                    if guard == SoftmaxGuard::Masked { None } else { with_constant_band(r, mask, operands)? };
+                    if scoring.guard == SoftmaxGuard::Masked { None } else { with_constant_band(r, mask, operands)? };
                 let mut dense = exported.map_or_else(|| r.graph_mut().spell_key_mask(mask, operands), Ok)?;
                 let pairs = node.ty.shape.with(3, &r.shape(dense.k)[2]);
                 for operand in [&mut dense.bias, &mut dense.keep].into_iter().flatten() {
                     *operand = r.graph_mut().broadcast(*operand, &pairs)?;
                 }
-                r.emit(Op::Attention { scale, guard, mask: None }, &dense.to_vec(), node.ty.clone()).map(Some)
+                r.emit(Op::Attention { scoring, mask: None }, &dense.to_vec(), node.ty.clone()).map(Some)
             }
             _ => Ok(None),
         }

@@ -1,10 +1,11 @@
 //! Attention, for a few queries of one head at a time, whose scores stay in cache.
 
-use ketch_ir::SoftmaxGuard;
+use ketch_ir::{Scoring, SoftmaxGuard};
 
 use super::formula::gather;
 use super::gemm::{MICROKERNELS, Panels, Rows};
 use super::lanes::{largest, softmax};
+use super::math;
 use super::output::{Cuts, Kernel, Output};
 use super::tile::Tile;
 use super::vector::{vectorized, with_workspace};
@@ -23,8 +24,7 @@ pub struct Attention {
     pub bias: Option<View>,
     /// Booleans, which are false where the score is the bias alone.
     pub keep: Option<View>,
-    pub scale: f32,
-    pub guard: SoftmaxGuard,
+    pub scoring: Scoring,
     pub key_heads: usize,
     pub length: usize,
     pub width: usize,
@@ -60,26 +60,46 @@ impl Attention {
     /// Turns the scores of the queries from `first` on into weights. `bias` is room for one row.
     #[inline(always)]
     fn weigh(&self, buffers: &Buffers, first: usize, bias: &mut [f32], scores: &mut [f32]) {
+        let Scoring { scale, cap, floor, guard } = self.scoring;
+        let mut scale = f32::from_bits(scale);
+        if let Some(cap) = cap {
+            for score in &mut *scores {
+                *score = math::tanh(*score * scale);
+            }
+            scale = f32::from_bits(cap);
+        }
         bias.fill(0.0);
         for (row, scores) in scores.chunks_mut(self.length).enumerate() {
             if let Some(view) = &self.bias {
                 gather(buffers.floats(view.buffer), view.offset_of(first + row, 3), view.strides[3], bias, |x| x);
             }
-            if let Some(view) = &self.keep {
-                let (keep, start) = (buffers.bytes(view.buffer), view.offset_of(first + row, 3));
-                for (key, score) in scores.iter_mut().enumerate() {
-                    *score = if keep[advance(start, key, view.strides[3])] == 0 { 0.0 } else { *score };
+            self.where_not_kept(buffers, first + row, scores, |_| 0.0);
+            let masks = guard == SoftmaxGuard::Masked;
+            for (score, &bias) in scores.iter_mut().zip(&*bias) {
+                *score = if masks && bias == f32::NEG_INFINITY { bias } else { score.mul_add(scale, bias) };
+            }
+            if let Some(floor) = floor.map(f32::from_bits) {
+                for score in &mut *scores {
+                    *score = if *score < floor { floor } else { *score };
                 }
             }
-            let masks = self.guard == SoftmaxGuard::Masked;
-            for (score, &bias) in scores.iter_mut().zip(&*bias) {
-                *score = if masks && bias == f32::NEG_INFINITY { bias } else { score.mul_add(self.scale, bias) };
-            }
-            match (largest(scores), self.guard) {
+            match (largest(scores), guard) {
                 (f32::NEG_INFINITY, SoftmaxGuard::Masked) => scores.fill(0.0),
                 (largest, SoftmaxGuard::Nan) if !largest.is_finite() => scores.fill(0.0),
                 (largest, _) => softmax(scores, largest),
             }
+            if guard == SoftmaxGuard::Kept {
+                self.where_not_kept(buffers, first + row, scores, |weight| 0.0 * weight);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn where_not_kept(&self, buffers: &Buffers, query: usize, row: &mut [f32], change: impl Fn(f32) -> f32) {
+        let Some(view) = &self.keep else { return };
+        let (keep, start) = (buffers.bytes(view.buffer), view.offset_of(query, 3));
+        for (key, x) in row.iter_mut().enumerate() {
+            *x = if keep[advance(start, key, view.strides[3])] == 0 { change(*x) } else { *x };
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The primitives that have kernels of their own.
 
-use ketch_ir::{Activation, Cell, DType, Op, Pool, Reduce, Result, SoftmaxGuard, Value, Window};
+use ketch_ir::{Activation, Cell, DType, Op, Pool, Reduce, Result, Scoring, Value, Window};
 
 use super::Lowering;
 use crate::kernels::{Attention, Geometry, LaneWork, Lanes, Left, Pack, Panels, Product, Recurrent, Slide, Taps};
@@ -23,7 +23,7 @@ impl Lowering<'_> {
                 let (x, geometry) = self.pixels(value, window);
                 self.slide(value, x, geometry, if *pool == Pool::Max { Taps::Max } else { Taps::Sum })
             }
-            Op::Attention { scale, guard, mask: None } => self.attention(value, f32::from_bits(*scale), *guard)?,
+            Op::Attention { scoring, mask: None } => self.attention(value, *scoring)?,
             Op::Recurrent { cell, backward, activations, clip } => {
                 self.recurrent(value, (*cell, backward.clone()), activations.clone(), f32::from_bits(*clip))?
             }
@@ -117,7 +117,7 @@ impl Lowering<'_> {
         Ok(self.slide(value, shares, geometry, Taps::Shares))
     }
 
-    fn attention(&mut self, value: Value, scale: f32, guard: SoftmaxGuard) -> Result<View> {
+    fn attention(&mut self, value: Value, scoring: Scoring) -> Result<View> {
         let (inputs, plain) = (&self.graph[value].inputs, row_major(4));
         let [q, k, v] = [0, 1, 2].map(|operand| self.shape(inputs[operand]));
         let keys = self.panels(inputs[1], &k, &[0, 1, 3, 2], &[k[0], k[1], k[3], k[2]])?;
@@ -126,7 +126,7 @@ impl Lowering<'_> {
         let bias = inputs.get(3).map(|&bias| self.arranged(bias, &plain, &self.shape(bias), |_| true));
         let keep = inputs.get(4).map(|&keep| self.view(keep));
         let kernel =
-            Attention { queries, keys, values, bias, keep, scale, guard, key_heads: k[1], length: k[2], width: v[3] };
+            Attention { queries, keys, values, bias, keep, scoring, key_heads: k[1], length: k[2], width: v[3] };
         // Heads lie side by side, as the projection that follows wants them.
         Ok(self.push_matrix(kernel, value, vec![0, 2, 1, 3], q[1] * v[3]))
     }

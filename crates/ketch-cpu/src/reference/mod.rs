@@ -128,7 +128,7 @@ fn compute<N: Number>(op: &Op, inputs: &[&Tensor], out: &mut Tensor) -> Result<(
         Op::MatMul => product::matmul::<N>(x, inputs[1], out),
         Op::Conv { window, groups } => product::conv::<N>(window, *groups, x, inputs[1], out),
         Op::ConvTranspose { window, groups } => product::conv_transpose::<N>(window, *groups, x, inputs[1], out),
-        Op::Attention { scale, guard, mask } => product::attention(f32::from_bits(*scale), *guard, *mask, inputs, out),
+        Op::Attention { scoring, mask } => product::attention(*scoring, *mask, inputs, out),
         _ => Err(Error::Invalid(format!("{op:?} does no arithmetic"))),
     }
 }

@@ -1,6 +1,6 @@
 //! Matrix products, and the primitives made of them.
 
-use ketch_ir::{AttentionOperands, Error, KeyMask, Result, SoftmaxGuard, Tail, Tensor, Window};
+use ketch_ir::{AttentionOperands, Error, KeyMask, Result, Scoring, SoftmaxGuard, Tail, Tensor, Window};
 use ketch_process::parallel;
 use rayon::prelude::*;
 
@@ -101,13 +101,7 @@ pub(super) fn conv_transpose<N: Number>(
     N::write(&sums, out)
 }
 
-pub(super) fn attention(
-    scale: f32,
-    guard: SoftmaxGuard,
-    mask: Option<KeyMask>,
-    inputs: &[&Tensor],
-    out: &mut Tensor,
-) -> Result<()> {
+pub(super) fn attention(scoring: Scoring, mask: Option<KeyMask>, inputs: &[&Tensor], out: &mut Tensor) -> Result<()> {
     let AttentionOperands { q, k, v, bias, keep, first, lengths } =
         AttentionOperands::new(mask, inputs).ok_or_else(|| Error::Invalid("attention lacks operands".to_owned()))?;
     let (heads, queries, keys, width) = (q.shape()[1], q.shape()[2], k.shape()[2], v.shape()[3]);
@@ -115,6 +109,8 @@ pub(super) fn attention(
     let fill = Tensor::scalar_of(q.dtype(), mask.map_or(0.0, |mask| f32::from_bits(mask.fill).into())).to_f64()?[0];
     let (q, k, v, bias) = (f64::read(q)?, f64::read(k)?, f64::read(v)?, bias.map(f64::read).transpose()?);
     let (first, lengths) = (first.map(Tensor::elements).transpose()?, lengths.map(Tensor::elements).transpose()?);
+    let (number, guard) = (|bits| f64::from(f32::from_bits(bits)), scoring.guard);
+    let (scale, cap, floor) = (number(scoring.scale), scoring.cap.map(number), scoring.floor.map(number));
     let mut sums = zeros::<f64>(out.len())?;
     parallel(|| {
         sums.par_chunks_mut(width).enumerate().for_each(|(row, sums)| {
@@ -124,6 +120,7 @@ pub(super) fn attention(
             let position = first.map_or(0, own).wrapping_add((row % queries) as i64);
             let length = lengths.map_or(keys, |lengths| own(lengths).max(0) as usize);
             let written = if mask.is_some_and(|mask| mask.tail == Some(Tail::Unwritten)) { length } else { keys };
+            let is_kept = |key: usize| keep.is_none_or(|keep| keep.bytes()[row * keys + key] != 0);
             let score = |key: usize| {
                 let element = |&k: &f64| if key < written { k } else { 0.0 };
                 let product: f64 = query.iter().zip(part(k, key, keys)).map(|(q, k)| q * element(k)).sum();
@@ -132,15 +129,20 @@ pub(super) fn attention(
                     if hiding.is_some() { fill } else { bias.as_ref().map_or(0.0, |bias| bias[row * keys + key]) };
                 let is_replaced = (guard == SoftmaxGuard::Masked && bias == f64::NEG_INFINITY)
                     || hiding.is_some_and(|mask| mask.replaces)
-                    || keep.is_some_and(|keep| keep.bytes()[row * keys + key] == 0);
-                if is_replaced { bias } else { f64::from(scale) * product + bias }
+                    || !is_kept(key);
+                let scaled = cap.map_or(scale * product, |cap| cap * (scale * product).tanh());
+                let score = if is_replaced { bias } else { scaled + bias };
+                floor.filter(|&floor| score < floor).unwrap_or(score)
             };
             let scores: Vec<f64> = (0..keys).map(score).collect();
-            let are_all_masked =
-                guard == SoftmaxGuard::Masked && scores.iter().all(|&score| score == f64::NEG_INFINITY);
+            let are_all_masked = scores.iter().all(|&score| score == f64::NEG_INFINITY);
             for (key, (weight, values)) in softmax_lane(&scores, false).into_iter().zip(v.chunks(width)).enumerate() {
-                let weight =
-                    if are_all_masked || (guard == SoftmaxGuard::Nan && weight.is_nan()) { 0.0 } else { weight };
+                let weight = match guard {
+                    SoftmaxGuard::Masked if are_all_masked => 0.0,
+                    SoftmaxGuard::Nan if weight.is_nan() => 0.0,
+                    SoftmaxGuard::Kept if !is_kept(key) => 0.0 * weight,
+                    _ => weight,
+                };
                 let element = |&value: &f64| if key < written { value } else { 0.0 };
                 sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * element(value));
             }

@@ -2,7 +2,7 @@
 //
 // Each of a stack of heads has `args.queries` queries and `args.keys` keys of KEY_SIZE elements, and values of VALUE_SIZE.
 // MAIN_LOOP goes through the keys: FEED brings them into shared memory, and ATTEND multiplies them. `Result` takes vectors of WIDTH.
-// A score is `scale()` times a dot product, plus `Bias` (in vectors of BIAS_WIDTH) if BIASED. If it REPLACES, `Bias` gives
+// A score is a `scaled` dot product, plus `Bias` (in vectors of BIAS_WIDTH) if BIASED. If it REPLACES, `Bias` gives
 // a second vector, which is zero where the score is the bias alone.
 
 #include MAIN_LOOP

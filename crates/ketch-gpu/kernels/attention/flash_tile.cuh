@@ -1,7 +1,7 @@
 // A block of flash attention has WARPS_Q warps with WARP_QUERIES queries each, WARPS_KV times over with each set taking
 // WARP_KEYS of every step's keys. Keys and values are padded to sizes that suit the instruction that multiplies.
 
-#include "attention/softmax_guard.cuh"
+#include "attention/scoring.cuh"
 
 constexpr u32 TILE_QUERIES = WARPS_Q * WARP_QUERIES, STEP_KEYS = WARPS_KV * WARP_KEYS;
 // Those warps are the consumers. Any further threads only load, and otherwise the consumers do.

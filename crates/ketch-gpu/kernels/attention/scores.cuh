@@ -5,12 +5,20 @@
 // A lane's keys come in runs of this many neighbours.
 constexpr u32 KEY_RUN = SHUFFLES_KEYS ? 4 * Scores::RUN : Scores::RUN;
 
+// Operands of 16 bits have a far larger error than the hardware's functions.
+constexpr bool APPROXIMATES = IS_HALF<Element> && PLANES == 1;
+
 static_assert(KEY_RUN % BIAS_WIDTH == 0, "a vector of biases is one lane's");
+static_assert(!SCALES_LATE || !(CAPPED || FLOORED), "a cap and a floor follow the scale");
 
 // How far a key lies past the lane's first, and which of the lane's scores it has.
 DEVICE u32 key_offset(u32 number) { return SHUFFLES_KEYS ? number / KEY_RUN * BAND + number % KEY_RUN : Scores::column(number); }
 DEVICE u32 score_of(u32 number) {
     return SHUFFLES_KEYS ? (number / KEY_RUN * 4 + number % 8 / 2) * Scores::RUN + number % KEY_RUN / 8 * 2 + number % 2 : number;
+}
+
+template <class Visit> DEVICE void each_score(Scores& scores, Visit visit) {
+    UNROLL for (u32 row = 0; row < OWN_ROWS; row++) EACH(Scores::COUNT) visit(scores.at(row, score_of(e)), row, e);
 }
 
 // What a lane adds to one step's dot products.
@@ -33,16 +41,27 @@ struct Biases {
 
     // Follows `fetch` if the step `has_bias`. Returns whether the scores have been scaled.
     DEVICE bool apply(const Arguments& args, Scores& scores, bool has_bias) {
-        const auto each_score = [&](auto visit) {
-            UNROLL for (u32 row = 0; row < OWN_ROWS; row++) EACH(Scores::COUNT) visit(scores.at(row, score_of(e)), row, e);
-        };
         if constexpr (BIASED) {
-            if (has_bias) each_score([&](float& score, u32 row, u32 number) { score = biased(args, score, vectors[row][number / BIAS_WIDTH], number % BIAS_WIDTH); });
+            if (has_bias) each_score(scores, [&](float& score, u32 row, u32 number) { score = biased(args, score, vectors[row][number / BIAS_WIDTH], number % BIAS_WIDTH); });
         }
-        if (!SCALES_LATE && !has_bias) each_score([](float& score, u32, u32) { score *= scale(); });
+        if (!SCALES_LATE && !has_bias) each_score(scores, [](float& score, u32, u32) { score = scaled(score, APPROXIMATES); });
+        if (FLOORED) each_score(scores, [](float& score, u32, u32) { score = floored(score); });
         if (args.keys % STEP_KEYS != 0 && (step + 1) * STEP_KEYS > args.keys)
-            each_score([&](float& score, u32, u32 number) { score = first_key + key_offset(number) < args.keys ? score : MINUS_INFINITY; });
+            each_score(scores, [&](float& score, u32, u32 number) { score = first_key + key_offset(number) < args.keys ? score : MINUS_INFINITY; });
         return has_bias || !SCALES_LATE;
+    }
+
+    // Follows the softmax, whose totals keep the weights that this takes away.
+    DEVICE void zero_hidden(const Arguments& args, Scores& weights, bool has_bias) {
+        if constexpr (GUARD == Guard::Kept) {
+            if (has_bias) each_score(weights, [&](float& weight, u32 row, u32 number) { weight = is_kept(args, vectors[row][number / BIAS_WIDTH], number % BIAS_WIDTH) ? weight : 0; });
+        }
+    }
+
+    template <class Vector> static DEVICE bool is_kept(const Arguments& args, Vector& vector, u32 e) {
+        float values[(1 + REPLACES) * BIAS_WIDTH];
+        vector.evaluate(args, values);
+        return !REPLACES || values[REPLACES * BIAS_WIDTH + e] != 0;
     }
 
     template <class Vector> static DEVICE float biased(const Arguments& args, float product, Vector& vector, u32 e) {
@@ -50,6 +69,6 @@ struct Biases {
         vector.evaluate(args, values);
         const bool is_masked = GUARD == Guard::Masked && values[e] == MINUS_INFINITY;
         const bool is_replaced = REPLACES && values[REPLACES * BIAS_WIDTH + e] == 0;
-        return is_masked || is_replaced ? values[e] : product * scale() + values[e];
+        return is_masked || is_replaced ? values[e] : scaled(product, APPROXIMATES) + values[e];
     }
 };

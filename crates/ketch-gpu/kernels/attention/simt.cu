@@ -1,15 +1,15 @@
 // Attention in ordinary float32 arithmetic, in one pass over the keys: for few queries, or little work.
 //
 // Each of a stack of heads has `args.keys` keys of KEY_SIZE elements, values of VALUE_SIZE, and `args.queries` queries that look at
-// them. `Query`, `Key`, `Value` and `Result` work in vectors of WIDTH. A score is `scale()` times a dot product, plus `Bias`
-// if BIASED; where `Keep` is false, if REPLACES, it is the bias alone. GUARD says what a softmax of NaN gives.
+// them. `Query`, `Key`, `Value` and `Result` work in vectors of WIDTH. A score is a `scaled` dot product, plus `Bias`
+// if BIASED; where `Keep` is false, if REPLACES, it is the bias alone. GUARD says what is done to the weights.
 // A cluster of SPLIT blocks takes TILE_QUERIES queries. Each team of TEAM lanes takes some of the keys,
 // AT_ONCE in a step, and keeps an online softmax of its own.
 //
 // All of a team's lanes multiply each of those keys, but only its OWNERS finish its scores. Each lane has the keys in
 // its own order of slots, its own first, so that lanes can swap partial sums with no choice of registers.
 
-#include "attention/softmax_guard.cuh"
+#include "attention/scoring.cuh"
 #include "cluster.cuh"
 
 static_assert(IS_POWER_OF_TWO<TEAM> && TEAM <= LANES && THREADS % LANES == 0, "a team's lanes meet in a butterfly");
@@ -159,7 +159,9 @@ KERNEL(THREADS, 1) void attention_simt(const Arguments args) {
         }
         EACH(TILE_QUERIES) {
             const float product = own_product(products[e]);
-            shares[e] = running[e].admit(is_kept[e] ? scores[e] + scale() * product : scores[e]);
+            const float score = is_kept[e] ? scores[e] + scaled(product, APPROXIMATE) : scores[e];
+            shares[e] = running[e].admit(FLOORED && key(0) < args.keys ? floored(score) : score);
+            if (GUARD == Guard::Kept && !is_kept[e]) shares[e] = 0;
         }
         UNROLL for (u32 slot = 0; slot < AT_ONCE; slot++) {
             float v[VALUE_HELD * WIDTH] = {};

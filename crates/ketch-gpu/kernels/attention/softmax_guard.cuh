@@ -1,15 +1,15 @@
-// What attention gives for a row whose softmax is NaN. GUARD is one of these, which `SoftmaxGuard` in `op.rs` explains.
+// What attention gives for a row whose softmax is NaN. GUARD is one of these, which `SoftmaxGuard` in `scoring.rs` explains.
 // Such a row's weights add up to zero if every score is minus infinity, and otherwise to NaN.
 
 #include "common.cuh"
 
-enum class Guard { None, Nan, Masked };
+enum class Guard { None, Nan, Masked, Kept };
 
 #include "config"
 
 // What a row's weighted sums are multiplied by, given the sum of its weights.
 DEVICE float share_of(float total, bool approximate) {
-    return GUARD != Guard::None && total == 0 ? 0 : approximate ? fast_reciprocal(total) : 1 / total;
+    return (GUARD == Guard::Nan || GUARD == Guard::Masked) && total == 0 ? 0 : approximate ? fast_reciprocal(total) : 1 / total;
 }
 
 DEVICE bool needs_zero_weights(float total) { return GUARD == Guard::Nan && total != total; }

@@ -55,7 +55,7 @@ struct Steps {
         EACH(OWN) largest = greater(largest, own[e]);
         UNROLL for (u32 apart = 1; apart < LANES; apart *= 2) largest = greater(largest, shuffle_xor(largest, apart));
         // Twice the most that a product can be, and as much again for rounding.
-        return 4 * KEY_SIZE * largest * largest * fabsf(scale());
+        return 4 * KEY_SIZE * largest * largest * fabsf(scale() * cap());
     }
 
     static DEVICE u32 flags_in_strip(const Arguments& args, Offset strip, Offset step, float reach) {
@@ -65,7 +65,7 @@ struct Steps {
         EACH((STEP_KEYS + CELL_KEYS - 1) / CELL_KEYS) {
             Pack<float, 2> cell;
             cell.load<2>(args.summary + place_of_cell(args.keys, strip, lesser<Offset>(step * STEP_KEYS / CELL_KEYS + e, cells - 1)), true);
-            flags |= (floor - cell[0] > reach + VANISHING ? 0 : IS_SEEN) | (cell[1] != 0 ? HAS_BIAS : 0);
+            flags |= (floor - floored(cell[0]) > reach + VANISHING ? 0 : IS_SEEN) | (cell[1] != 0 ? HAS_BIAS : 0);
         }
         return flags;
     }

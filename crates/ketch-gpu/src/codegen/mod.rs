@@ -107,12 +107,12 @@ impl<'g> Codegen<'g> {
         let node = &self.graph[group.root];
         Ok(match &node.op {
             Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => self.gemm(group),
-            &Op::Attention { scale, guard, mask: None }
+            &Op::Attention { scoring, mask: None }
                 if attention::simt::suits(self.graph, &node.inputs, &self.memory.settings.for_node(node)) =>
             {
-                self.simt_attention(group, scale, guard)
+                self.simt_attention(group, scoring)
             }
-            &Op::Attention { scale, guard, mask: None } => self.flash_attention(group, scale, guard)?,
+            &Op::Attention { scoring, mask: None } => self.flash_attention(group, scoring)?,
             Op::Reduce(..) if self.memory.fusion.range_ends.pair_with(group.root).is_some() => {
                 vec![self.range_end(group)]
             }

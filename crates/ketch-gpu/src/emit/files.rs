@@ -44,6 +44,7 @@ const FILES: &[(&str, &str)] = kernel_files!(
     "attention/online_softmax.cuh"
     "attention/prepare.cu"
     "attention/scores.cuh"
+    "attention/scoring.cuh"
     "attention/simt.cu"
     "attention/softmax_guard.cuh"
     "attention/stages.cuh"

@@ -1,9 +1,44 @@
-//! Attention that neither of its kernels takes.
+//! Attention that neither of its kernels takes as it is.
 
-use ketch_ir::{Binary, Compare, DType, Graph, Op, Result, SoftmaxGuard, Value};
+use ketch_ir::{Binary, Compare, DType, Graph, Op, PadMode, Result, Scoring, SoftmaxGuard, Unary, Value};
 
-/// Attention as two GEMMs around a softmax.
-pub fn as_gemms(graph: &mut Graph, inputs: &[Value], scale: u32, guard: SoftmaxGuard) -> Result<Value> {
+use crate::codegen::attention::flash;
+use crate::settings::Settings;
+
+/// What to compute in its place.
+pub fn replacement(graph: &mut Graph, inputs: &[Value], scoring: Scoring, settings: &Settings) -> Result<Value> {
+    let mut padded = inputs.to_vec();
+    for operand in &mut padded[..3] {
+        *operand = in_whole_chunks(graph, *operand)?;
+    }
+    if !flash::has_kernel(graph, &padded, settings) {
+        return as_gemms(graph, inputs, scoring);
+    }
+    let shape = graph.shape(inputs[0]).with(3, &graph.shape(padded[2])[3]);
+    let result = graph.push_shaped(Op::Attention { scoring, mask: None }, &padded, shape)?;
+    graph.slice(result, 3, 0.into(), 1, graph.shape(inputs[2])[3].clone())
+}
+
+/// Queries and keys of no elements have dot products of zero, so the bias alone weighs the values.
+pub fn without_empty_heads(graph: &mut Graph, inputs: &[Value], scoring: Scoring) -> Result<Value> {
+    let mut inputs = inputs.to_vec();
+    for heads in &mut inputs[..2] {
+        let zero = graph.scalar_like(*heads, 0.0);
+        *heads = graph.broadcast(zero, &graph.shape(*heads).with(3, 1))?;
+    }
+    as_gemms(graph, &inputs, scoring)
+}
+
+/// With zeros after each head, which add nothing to a dot product.
+fn in_whole_chunks(graph: &mut Graph, heads: Value) -> Result<Value> {
+    let shape = graph.shape(heads).clone();
+    let Some(size) = shape[3].as_fixed().filter(|size| size % flash::CHUNK != 0) else { return Ok(heads) };
+    let (pad, zero) = (Op::Pad { before: vec![0.into(); 4], mode: PadMode::Constant }, graph.scalar_like(heads, 0.0));
+    graph.push_shaped(pad, &[heads, zero], shape.with(3, size + flash::CHUNK - size % flash::CHUNK))
+}
+
+/// Two GEMMs around a softmax.
+fn as_gemms(graph: &mut Graph, inputs: &[Value], Scoring { scale, cap, floor, guard }: Scoring) -> Result<Value> {
     let (dtype, heads) = (graph.dtype(inputs[0]), graph.shape(inputs[0])[1].clone());
     let mut for_each_head = |shared: Value| {
         let shape = graph.shape(shared).clone();
@@ -19,8 +54,15 @@ pub fn as_gemms(graph: &mut Graph, inputs: &[Value], scale: u32, guard: SoftmaxG
     // Scores in 16 bits could overflow, or swallow a mask.
     let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
     let products = graph.cast(products, wide)?;
-    let scale = graph.scalar_like(products, f32::from_bits(scale).into());
-    let mut scores = graph.binary(Binary::Mul, products, scale)?;
+    let with_number = |graph: &mut Graph, binary: Binary, x: Value, bits: u32| {
+        let number = graph.scalar_like(x, f32::from_bits(bits).into());
+        graph.binary(binary, x, number)
+    };
+    let mut scores = with_number(graph, Binary::Mul, products, scale)?;
+    if let Some(cap) = cap {
+        let tangents = graph.push_like(Op::Unary(Unary::Tanh), scores)?;
+        scores = with_number(graph, Binary::Mul, tangents, cap)?;
+    }
     let zero = graph.scalar_like(scores, 0.0);
     if let Some(&keep) = inputs.get(4) {
         scores = graph.select(keep, scores, zero)?;
@@ -35,6 +77,9 @@ pub fn as_gemms(graph: &mut Graph, inputs: &[Value], scale: u32, guard: SoftmaxG
         }
         scores = graph.binary(Binary::Add, scores, bias)?;
     }
+    if let Some(floor) = floor {
+        scores = with_number(graph, Binary::Max, scores, floor)?;
+    }
     let mut weights = graph.push_like(Op::Softmax { axis: 3, log: false }, scores)?;
     if let Some(is_masked) = is_masked {
         // Zero also where all keys are masked, and the softmax gives NaN.
@@ -42,6 +87,9 @@ pub fn as_gemms(graph: &mut Graph, inputs: &[Value], scale: u32, guard: SoftmaxG
     } else if guard == SoftmaxGuard::Nan {
         let is_number = graph.compare(Compare::Equal, weights, weights)?;
         weights = graph.select(is_number, weights, zero)?;
+    } else if guard == SoftmaxGuard::Kept {
+        let factors = graph.cast(inputs[4], wide)?;
+        weights = graph.binary(Binary::Mul, weights, factors)?;
     }
     weights = graph.cast(weights, dtype)?;
     graph.matmul(weights, values, dtype)

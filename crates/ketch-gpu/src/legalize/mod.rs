@@ -54,11 +54,14 @@ fn replacement(r: &mut Rewriter, old: &Graph, value: Value, settings: &Settings)
         Op::Input(_) => Ok(None),
         _ if is_empty(old, value) => empty_like(r.graph_mut(), node).map(Some),
         Op::Custom(_) => Ok(None),
+        Op::Attention { scoring, .. } if reads_empty && !is_empty(old, node.inputs[2]) => {
+            attention::without_empty_heads(r.graph_mut(), &inputs, scoring).map(Some)
+        }
         _ if reads_empty => without_empty_operands(r.graph_mut(), node, &inputs).map(Some),
-        Op::Attention { scale, guard, .. }
+        Op::Attention { scoring, .. }
             if !flash::has_kernel(r, &inputs, settings) && !simt::suits(r, &inputs, settings) =>
         {
-            attention::as_gemms(r.graph_mut(), &inputs, scale, guard).map(Some)
+            attention::replacement(r.graph_mut(), &inputs, scoring, settings).map(Some)
         }
         Op::Quantize { .. } | Op::Dequantize { .. } if node.ty.dtype != DType::I16 => {
             with_whole_parameters(r, node, &inputs)

@@ -36,6 +36,7 @@ mod random;
 mod range_ends;
 mod recurrent;
 mod refusals;
+mod scoring;
 mod sizes;
 mod spare_channels;
 mod suppress;

@@ -23,6 +23,7 @@ use crate::masks::windowed_attention;
 use crate::optimized;
 use crate::order::{scan_graphs, scatter_graph, sort_graphs};
 use crate::range_ends::measured_product;
+use crate::scoring::scored_attentions;
 use crate::sizes::varying_layers;
 use crate::suppress::suppress_graph;
 use crate::transforms::TRANSFORMED_A;
@@ -43,7 +44,8 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
         .chain(halo_layers().step_by(5))
         .chain([1, 8, 200].map(packed_product))
         .chain(fp8_layers())
-        .chain([measured_product()]);
+        .chain([measured_product()])
+        .chain(scored_attentions());
     let cases = LAYERS
         .iter()
         .chain(TRANSFORMED_A)

@@ -6,7 +6,16 @@ use ketch_testing::{Family, Recipe, check_random_graphs};
 
 use crate::{optimized, run, storage};
 
-on_every_device!(float32, float16, bfloat16, without_the_passes, free_dimensions, data_movement, scatters_and_orders);
+on_every_device!(
+    float32,
+    float16,
+    bfloat16,
+    without_the_passes,
+    free_dimensions,
+    data_movement,
+    scatters_and_orders,
+    attention
+);
 
 fn recipe(precision: Precision) -> Recipe {
     Recipe::default().stored_as(storage(precision))
@@ -48,6 +57,13 @@ fn scatters_and_orders(device: &Device) {
     use Family::*;
     let recipe = Recipe { steps: 6, ..Recipe::of(&[Scatter, Scatter, Order, Order, View, Concat, Elementwise]) };
     check_random_graphs(40, &recipe, |case| run(device, &case.graph, case, Precision::F32));
+}
+
+fn attention(device: &Device) {
+    for precision in [Precision::F32, Precision::F16] {
+        let recipe = Recipe { steps: 2, ..Recipe::of(&[Family::Attention]).stored_as(storage(precision)) };
+        check(device, 10, &recipe, precision);
+    }
 }
 
 #[test]

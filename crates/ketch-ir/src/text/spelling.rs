@@ -3,7 +3,7 @@
 use super::cursor::Cursor;
 use crate::{
     Activation, Binary, Blocks, Cell, Combine, Compare, Coordinate, Curve, Dim, Error, KeyMask, Op, PadMode, Pool,
-    Reduce, Result, SoftmaxGuard, Tail, Tensor, Unary, Window,
+    Reduce, Result, Scoring, SoftmaxGuard, Tail, Tensor, Unary, Window,
 };
 
 trait Attribute: Sized {
@@ -82,7 +82,7 @@ names! {
     Compare { Equal "equal", Less "less", LessOrEqual "less_or_equal" }
     Reduce { Sum "sum", Mean "mean", Product "product", Max "max", Min "min" }
     Pool { Sum "sum", Max "max" }
-    SoftmaxGuard { None "none", Nan "nan", Masked "masked" }
+    SoftmaxGuard { None "none", Nan "nan", Masked "masked", Kept "kept" }
     Tail { Padding "padding", Unwritten "unwritten" }
     PadMode { Constant "constant", Edge "edge", Reflect "reflect", Wrap "wrap" }
     Cell { Plain "plain", Gru "gru", GruResetLast "gru_reset_last", Lstm "lstm", LstmCoupled "lstm_coupled" }
@@ -248,7 +248,7 @@ primitives! {
     "conv_transpose" [Op::ConvTranspose { window: Window { size, strides, dilations, before }, groups }]
         size strides dilations before groups;
     "pool" [Op::Pool(kind, Window { size, strides, dilations, before })] kind size strides dilations before;
-    "attention" [Op::Attention { scale, guard, mask }] scale guard mask;
+    "attention" [Op::Attention { scoring: Scoring { scale, cap, floor, guard }, mask }] scale cap floor guard mask;
     "recurrent" [Op::Recurrent { cell, backward, activations, clip }] cell backward activations clip;
     "suppress" [Op::Suppress];
     "part" [Op::Part { output, offset }] output offset;

@@ -12,7 +12,8 @@ const HIDES: f64 = -1e4;
 ///
 /// The mask keeps that number, and whether it replaces the score, so not even a NaN comes out otherwise.
 pub fn band(r: &mut Rewriter, node: &Node) -> Rewritten {
-    require!(let Op::Attention { scale, guard: guard @ (SoftmaxGuard::None | SoftmaxGuard::Nan), mask: None } = node.op);
+    require!(let Op::Attention { scoring, mask: None } = node.op);
+    require!(matches!(scoring.guard, SoftmaxGuard::None | SoftmaxGuard::Nan));
     require!(let Some(operands @ AttentionOperands { bias: Some(bias), keep, .. }) = AttentionOperands::new(None, &node.inputs));
     require!(let Some(stored) = r.stored(bias));
     require!(let &[1, 1, queries, keys] = stored.shape());
@@ -37,7 +38,7 @@ pub fn band(r: &mut Rewriter, node: &Node) -> Rewritten {
     require!(keep.is_none() || keep.and_then(|keep| r.stored(keep)) == Some(&drawn(DType::Bool, [0.0, 1.0])?));
     let first = Some(r.constant(Tensor::new(&[1], &[first])?)?);
     let inputs = AttentionOperands { bias: None, keep: None, first, ..operands }.to_vec();
-    r.emit(Op::Attention { scale, guard, mask: Some(mask) }, &inputs, node.ty.clone()).map(Some)
+    r.emit(Op::Attention { scoring, mask: Some(mask) }, &inputs, node.ty.clone()).map(Some)
 }
 
 /// A `[1, 1, queries, keys]` that has the first number outside a mask's band, and the second in it.

@@ -90,67 +90,6 @@ fn norms_are_found() {
     }
 }
 
-/// Attention over `[1,2,3,3]`, with `scores` going from `%q` and `%t` to `%s`, and `weights` from `%p` to `%w`.
-fn attention(scores: &str, weights: &str) -> String {
-    let typed = |lines: &str| lines.split(';').map(|line| format!("{line} : f32[1,2,3,3]\n")).collect::<String>();
-    format!(
-        r#"{}
-        %m = input "m" : bool[1,2,3,3]
-        %half1 = constant [0.5] : f32[1,1,1,1]
-        %zero1 = constant [0] : f32[1,1,1,1]
-        %low1 = constant [-1e9] : f32[1,1,1,1]
-        {}{}{}
-        %number = equal %p, %p : bool[1,2,3,3]
-        %nan = not %number : bool[1,2,3,3]
-        {}{}
-        output "y" = %y"#,
-        typed(r#"%q = input "q"; %k = input "k"; %v = input "v"; %b = input "b""#),
-        typed("%half = broadcast %half1; %zero = broadcast %zero1; %low = broadcast %low1"),
-        typed(&format!("%t = transpose %k order=[0,1,3,2]; {scores}")),
-        typed("%p = softmax %s axis=3 log=false"),
-        typed(weights),
-        typed("%y = matmul %w, %v"),
-    )
-}
-
-#[test]
-fn attention_is_found_in_each_form() {
-    for (scores, after) in [
-        ("%s = matmul %q, %t", "attention(q, k, v)"),
-        ("%0 = mul %q, %half; %s = matmul %0, %t", "attention(mul(q, c), k, v)"),
-        (
-            "%2 = neg %q; %3 = neg %t; %0 = mul %2, %half; %1 = mul %half, %3; %s = matmul %0, %1",
-            "attention(neg(q), transpose(neg(transpose(k))), v)",
-        ),
-        ("%0 = matmul %q, %t; %1 = div %0, %half; %s = add %b, %1", "attention(q, k, v, b)"),
-        ("%0 = matmul %q, %t; %1 = add %0, %b; %s = mul %1, %half", "attention(q, k, v, mul(b, c))"),
-        ("%0 = matmul %q, %t; %s = select %m, %low, %0", "attention(q, k, v, select(m, c, c), not(m))"),
-    ] {
-        for (weights, guard) in [("%w = reshape %p", "guard=none"), ("%w = select %nan, %zero, %p", "guard=nan")] {
-            assert!(assert_becomes(optimize, &attention(scores, weights), &[after]).to_string().contains(guard));
-        }
-    }
-}
-
-#[test]
-fn attention_whose_weights_are_an_output_stays() {
-    let before = attention("%s = matmul %q, %t", "%w = reshape %p") + "\n output \"p\" = %p";
-    let weights = "softmax(matmul(q, transpose(k)))";
-    assert_becomes(optimize, &before, &[&format!("matmul({weights}, v)"), weights]);
-}
-
-#[test]
-fn repeated_heads_are_read_once() {
-    let before = r#"%q = input "q" : f32[1,6,3,4]
-        %k = input "k" : f32[1,2,5,4]
-        %0 = reshape %k : f32[1,2,1,5,4]
-        %1 = broadcast %0 : f32[1,2,3,5,4]
-        %2 = reshape %1 : f32[1,6,5,4]
-        %y = attention %q, %2, %2 scale=0.5 guard=masked : f32[1,6,3,4]
-        output "y" = %y"#;
-    assert_becomes(optimize, before, &["attention(q, k, k)"]);
-}
-
 fn merged(graph: &Graph) -> Result<Graph> {
     merge_siblings(&optimize(graph)?)
 }

@@ -1,5 +1,6 @@
 //! The passes give the forms that they promise, and keep the reference's results.
 
+mod attention;
 mod laws;
 mod layers;
 mod masks;

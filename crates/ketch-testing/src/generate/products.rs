@@ -1,7 +1,8 @@
 //! Steps that multiply matrices: linear layers, convolutions and attention.
 
 use ketch_ir::{
-    Binary, Compare, DType, Dim, KeyMask, Op, PadMode, Result, Shape, SoftmaxGuard, Tail, TensorType, Value,
+    Binary, Compare, DType, Dim, KeyMask, Op, PadMode, Result, Scoring, Shape, SoftmaxGuard, Tail, TensorType, Unary,
+    Value,
 };
 
 use super::elementwise::{activate, scale_and_shift};
@@ -139,21 +140,27 @@ pub fn attention(b: &mut Builder) -> Result<Value> {
             inputs.push(b.graph.broadcast(keep, &scores)?);
         }
     }
-    let guard = b.choose(&[SoftmaxGuard::Masked, SoftmaxGuard::Masked, SoftmaxGuard::Nan, SoftmaxGuard::None]);
+    let mut guard = b.choose(&[SoftmaxGuard::Masked, SoftmaxGuard::Masked, SoftmaxGuard::Nan, SoftmaxGuard::None]);
     let mask = if b.one_in(3) { key_mask(b) } else { None };
+    if inputs.len() == 5 && mask.is_none() && b.rng.bool() {
+        guard = SoftmaxGuard::Kept;
+    }
+    let cap = b.one_in(4).then_some(2f32.to_bits());
+    let floor = b.choose(&[None, None, Some(-1f32), Some(-16384.0)]).filter(|_| guard != SoftmaxGuard::Masked);
+    let scoring = Scoring { cap, floor: floor.map(f32::to_bits), ..Scoring::new(scale as f32, guard) };
     // The first query's key, and perhaps the lengths.
     for _ in 0..mask.map_or(0, |mask| 1 + usize::from(mask.tail.is_some())) {
         let (sequences, most) = (if b.rng.bool() { shape[0].clone() } else { 1.into() }, scores[last].hint());
         inputs.push(b.leaf(DType::I64, &Shape(vec![sequences]), false, |rng| rng.i64(0..=most) as f64)?);
     }
-    let op = Op::Attention { scale: (scale as f32).to_bits(), guard, mask };
-    b.graph.push_shaped(op, &inputs, shape.with(last, width))
+    b.graph.push_shaped(Op::Attention { scoring, mask }, &inputs, shape.with(last, width))
 }
 
 fn key_mask(b: &mut Builder) -> Option<KeyMask> {
     let (behind, ahead) = (b.choose(&[None, None, Some(0), Some(3)]), b.choose(&[None, Some(0), Some(0), Some(2)]));
     let mask = KeyMask::new(behind, ahead, b.choose(&[None, Some(Tail::Padding), Some(Tail::Unwritten)]))?;
-    let fill = b.choose(&[f32::NEG_INFINITY, f32::NEG_INFINITY, -16384.0]).to_bits();
+    // A lower number would swallow the last bits of the scores that it is added to.
+    let fill = b.choose(&[f32::NEG_INFINITY, f32::NEG_INFINITY, -8.0]).to_bits();
     Some(KeyMask { fill, replaces: b.one_in(3), ..mask })
 }
 
@@ -163,12 +170,14 @@ fn bias(b: &mut Builder, dtype: DType, scores: &Shape) -> Result<Value> {
         return b.broadcastable(dtype, scores);
     }
     let zero = b.leaf(dtype, &Shape::default(), true, |_| 0.0)?;
-    mask(b, zero, scores, f64::NEG_INFINITY)
+    let mask = (b.broadcastable(DType::Bool, scores)?, b.one_in(4));
+    masked(b, zero, mask, f64::NEG_INFINITY)
 }
 
-fn mask(b: &mut Builder, x: Value, scores: &Shape, fill: f64) -> Result<Value> {
-    let (shown, fill) = (b.broadcastable(DType::Bool, scores)?, b.graph.scalar_like(x, fill));
-    if b.one_in(4) { b.graph.select(shown, fill, x) } else { b.graph.select(shown, x, fill) }
+/// `fill` where the condition is `hides`.
+fn masked(b: &mut Builder, x: Value, (condition, hides): (Value, bool), fill: f64) -> Result<Value> {
+    let fill = b.graph.scalar_like(x, fill);
+    if hides { b.graph.select(condition, fill, x) } else { b.graph.select(condition, x, fill) }
 }
 
 /// Attention as exporters write it.
@@ -180,16 +189,38 @@ fn spell_attention(b: &mut Builder, [q, k, v]: [Value; 3], shape: &Shape, scale:
     let (q, k) = (b.with_scalar(Binary::Mul, q, on_q)?, b.with_scalar(Binary::Mul, k, on_k)?);
     let mut scores = b.graph.matmul(q, k, dtype)?;
     scores = b.with_scalar(Binary::Div, scores, 1.0 / on_scores)?;
+    if b.one_in(4) {
+        let heads = Shape(
+            shape
+                .iter()
+                .enumerate()
+                .map(|(axis, size)| if axis + 3 == shape.len() { size.clone() } else { 1.into() })
+                .collect(),
+        );
+        let factors = b.leaf(dtype, &heads, true, |rng| rng.u8(1..=6) as f64 / 4.0)?;
+        scores = b.graph.binary(Binary::Mul, scores, factors)?;
+    }
+    if b.one_in(4) {
+        let tangents = b.graph.push_like(Op::Unary(Unary::Tanh), scores)?;
+        scores = b.with_scalar(Binary::Mul, tangents, 2.0)?;
+    }
     if b.rng.bool() {
         let bias = bias(b, dtype, shape)?;
         scores = b.graph.binary(Binary::Add, scores, bias)?;
     }
+    let mut mask = None;
     if b.one_in(3) {
-        let fill = b.choose(&[f64::NEG_INFINITY, -16384.0]);
-        scores = mask(b, scores, shape, fill)?;
+        let (condition, fill) = (b.broadcastable(DType::Bool, shape)?, b.choose(&[f64::NEG_INFINITY, -16384.0]));
+        let hides = b.one_in(4);
+        (scores, mask) = (masked(b, scores, (condition, hides), fill)?, Some((condition, hides)));
+    }
+    if b.one_in(6) {
+        scores = b.with_scalar(Binary::Max, scores, -16384.0)?;
     }
     let mut weights = b.graph.push_like(Op::Softmax { axis: shape.len() - 1, log: false }, scores)?;
-    if b.rng.bool() {
+    if let Some(mask) = mask.filter(|_| b.rng.bool()) {
+        weights = masked(b, weights, mask, 0.0)?;
+    } else if b.rng.bool() {
         let (is_number, zero) = (b.graph.compare(Compare::Equal, weights, weights)?, b.graph.scalar_like(q, 0.0));
         weights = b.graph.select(is_number, weights, zero)?;
     }

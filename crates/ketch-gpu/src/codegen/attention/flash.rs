@@ -1,6 +1,6 @@
 //! Flash attention, which runs `attention/flash.cu`.
 
-use ketch_ir::{DType, Dim, Graph, SoftmaxGuard, Value};
+use ketch_ir::{DType, Dim, Graph, Scoring, Value};
 
 use super::prepare::Preparation;
 use super::summary::{StepsConfig, summarized_shape};
@@ -18,6 +18,8 @@ use crate::settings::Settings;
 
 /// A warp keeps a head's queries and results in registers.
 const LARGEST_HEAD: i64 = 256;
+/// Heads in 16 bits are copied in whole chunks of this many elements.
+pub const CHUNK: i64 = 8;
 /// As in `attention/attend_wgmma.cuh`.
 const PANEL: usize = 64;
 /// Likewise in `attention/flash_tile.cuh`.
@@ -90,20 +92,14 @@ pub fn has_kernel(graph: &Graph, inputs: &[Value], settings: &Settings) -> bool 
 }
 
 fn fits(graph: &Graph, inputs: &[Value], settings: &Settings, method: Method) -> bool {
-    // What is copied goes in whole chunks.
-    let unit = if method == Method::Direct { 8 } else { 1 };
+    let unit = if method == Method::Direct { CHUNK } else { 1 };
     let fits =
         |value: Value| graph.shape(value)[3].as_fixed().is_some_and(|size| size % unit == 0 && size <= LARGEST_HEAD);
     fits(inputs[0]) && fits(inputs[2]) && !AttentionSizes::of(graph, inputs).tiles(settings, &[method]).is_empty()
 }
 
 impl Codegen<'_> {
-    pub(in crate::codegen) fn flash_attention(
-        &mut self,
-        group: &Group,
-        scale: u32,
-        guard: SoftmaxGuard,
-    ) -> Result<Vec<Step>> {
+    pub(in crate::codegen) fn flash_attention(&mut self, group: &Group, scoring: Scoring) -> Result<Vec<Step>> {
         let (graph, settings) = (self.graph, self.memory.settings);
         let node = &graph[group.root];
         let shape = &node.ty.shape;
@@ -160,7 +156,7 @@ impl Codegen<'_> {
             keys: sizes.keys.clone(),
             key_size: sizes.key_size,
             value_size: sizes.value_size,
-            scores: ScoreConfig::new(&node.inputs, scale, guard),
+            scores: ScoreConfig::new(&node.inputs, scoring),
         };
         let (masks, wanted) = (&node.inputs[3..], self.wanted);
         let step = |tile: FlashTile| {
@@ -197,7 +193,9 @@ impl Codegen<'_> {
                 bias_width,
                 result: kernel.fused(width).into_result(&COORDINATES, group, vector_at(shape, width)),
                 // That rounds a large peak, which float32 would notice.
-                scales_late: half.is_some() && f32::from_bits(scale) > 0.0,
+                scales_late: half.is_some()
+                    && f32::from_bits(scoring.scale) > 0.0
+                    && scoring.cap.or(scoring.floor).is_none(),
                 attend: Include(match tile.instruction {
                     Instruction::Fma => "attention/attend_simt.cuh",
                     Instruction::Mma => "attention/attend_mma.cuh",

@@ -5,7 +5,7 @@ mod prepare;
 pub mod simt;
 mod summary;
 
-use ketch_ir::{Dim, SoftmaxGuard, Tensor, Value};
+use ketch_ir::{Dim, Scoring, Tensor, Value};
 
 use crate::emit::{Enumerator, kernel_config};
 
@@ -31,6 +31,10 @@ kernel_config! {
     #[derive(Clone)]
     struct ScoreConfig {
         scale: Tensor,
+        capped: bool,
+        cap: Tensor,
+        floored: bool,
+        least_score: Tensor,
         guard: Enumerator,
         biased: bool,
         replaces: bool,
@@ -38,8 +42,17 @@ kernel_config! {
 }
 
 impl ScoreConfig {
-    fn new(inputs: &[Value], scale: u32, guard: SoftmaxGuard) -> Self {
-        let (scale, guard) = (Tensor::scalar(f32::from_bits(scale)), Enumerator::of("Guard", guard));
-        Self { scale, guard, biased: inputs.len() > 3, replaces: inputs.len() > 4 }
+    fn new(inputs: &[Value], Scoring { scale, cap, floor, guard }: Scoring) -> Self {
+        let number = |bits: Option<u32>, otherwise: f32| Tensor::scalar(bits.map_or(otherwise, f32::from_bits));
+        Self {
+            scale: Tensor::scalar(f32::from_bits(scale)),
+            capped: cap.is_some(),
+            cap: number(cap, 1.0),
+            floored: floor.is_some(),
+            least_score: number(floor, f32::NEG_INFINITY),
+            guard: Enumerator::of("Guard", guard),
+            biased: inputs.len() > 3,
+            replaces: inputs.len() > 4,
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Attention for few queries or little work, in ordinary arithmetic, which runs `attention/simt.cu`.
 
-use ketch_ir::{DType, Dim, Graph, SoftmaxGuard, Value};
+use ketch_ir::{DType, Dim, Graph, Scoring, Value};
 
 use super::{AttentionConfig, COORDINATES, MOST_RECOMPUTED, ScoreConfig, flash};
 use crate::codegen::{Codegen, planned, vector_width};
@@ -53,7 +53,7 @@ pub fn suits(graph: &Graph, inputs: &[Value], settings: &Settings) -> bool {
 }
 
 impl Codegen<'_> {
-    pub(in crate::codegen) fn simt_attention(&mut self, group: &Group, scale: u32, guard: SoftmaxGuard) -> Vec<Step> {
+    pub(in crate::codegen) fn simt_attention(&mut self, group: &Group, scoring: Scoring) -> Vec<Step> {
         let (graph, settings) = (self.graph, self.memory.settings);
         let node = &graph[group.root];
         let (shape, key_shape) = (&node.ty.shape, graph.shape(node.inputs[1]));
@@ -93,7 +93,7 @@ impl Codegen<'_> {
             let mut operand = |value: Value, row: &[Index], width| {
                 kernel.fused(width).into_value(&COORDINATES, value, &at(row, &graph.shape(value)[3], width))
             };
-            let scores = ScoreConfig::new(&node.inputs, scale, guard);
+            let scores = ScoreConfig::new(&node.inputs, scoring);
             let config = SimtAttentionConfig {
                 attention: AttentionConfig {
                     queries: queries.clone(),

@@ -1,6 +1,8 @@
 //! Attention and its caches.
 
-use ketch_ir::{AttentionOperands, Combine, DType, Dim, KeyMask, Op, Reduce, Shape, SoftmaxGuard, Tail, Unary, Value};
+use ketch_ir::{
+    AttentionOperands, Combine, DType, Dim, KeyMask, Op, Reduce, Scoring, Shape, SoftmaxGuard, Tail, Unary, Value,
+};
 
 use super::Rule::{self, Many, One};
 use crate::import::builder::{Term, indexed_along};
@@ -156,17 +158,17 @@ impl<'a> Scores<'a> {
     }
 
     pub(super) fn attend(self, heads @ [q, k, v]: [Term<'a>; 3]) -> Result<Term<'a>> {
-        if self.cap > 0.0 || q.dtype() != v.dtype() {
+        if q.dtype() != v.dtype() {
             let (scores, [q, k, v]) = self.with_hiding_as_bias(heads)?;
             return weighted_values(scores.each_step(q, k)?[3], v)?.cast(q.dtype());
         }
-        let (scale, mask) = ((self.scale_for(q)? as f32).to_bits(), self.hiding.map(|hiding| hiding.mask));
+        let (cap, mask) = ((self.cap > 0.0).then_some(self.cap), self.hiding.map(|hiding| hiding.mask));
+        let uncapped = Scoring::new((self.scale_for(q)? / cap.unwrap_or(1.0)) as f32, SoftmaxGuard::Masked);
+        let scoring = Scoring { cap: cap.map(|cap| (cap as f32).to_bits()), ..uncapped };
         let all_pairs = q.shape().with(3, k.dim(2)?);
         let bias = self.bias.map(|bias| bias.broadcast(&all_pairs)).transpose()?;
         let (inputs, shape) = (operands(heads, bias, self.hiding).to_vec(), q.shape().with(3, v.dim(3)?));
-        q.builder.build(|graph| {
-            graph.push_shaped(Op::Attention { scale, guard: SoftmaxGuard::Masked, mask }, &inputs, shape)
-        })
+        q.builder.build(|graph| graph.push_shaped(Op::Attention { scoring, mask }, &inputs, shape))
     }
 
     /// For what the primitive cannot do. The keys and values that come with it hold nothing unwritten.
