@@ -1,22 +1,57 @@
-//! Attention that neither of its kernels takes as it is.
+//! Attention that neither of its kernels takes, or takes well, as it is.
 
 use ketch_ir::{Binary, Compare, DType, Graph, Op, PadMode, Result, Scoring, SoftmaxGuard, Unary, Value};
 
-use crate::codegen::attention::flash;
+use crate::codegen::attention::{flash, simt};
 use crate::settings::Settings;
 
-/// What to compute in its place.
-pub fn replacement(graph: &mut Graph, inputs: &[Value], scoring: Scoring, settings: &Settings) -> Result<Value> {
+/// Up to this size, a value's sums leave a warp enough registers for any tile.
+const NARROW_VALUE: usize = 128;
+
+/// What to compute in its place, if anything.
+pub fn replacement(
+    graph: &mut Graph,
+    inputs: &[Value],
+    scoring: Scoring,
+    settings: &Settings,
+) -> Result<Option<Value>> {
+    if simt::suits(graph, inputs, settings) {
+        return Ok(None);
+    }
+    if flash::has_kernel(graph, inputs, settings) {
+        return in_halves(graph, inputs, scoring, settings);
+    }
     let mut padded = inputs.to_vec();
     for operand in &mut padded[..3] {
         *operand = in_whole_chunks(graph, *operand)?;
     }
     if !flash::has_kernel(graph, &padded, settings) {
-        return as_gemms(graph, inputs, scoring);
+        return as_gemms(graph, inputs, scoring).map(Some);
     }
-    let shape = graph.shape(inputs[0]).with(3, &graph.shape(padded[2])[3]);
-    let result = graph.push_shaped(Op::Attention { scoring, mask: None }, &padded, shape)?;
-    graph.slice(result, 3, 0.into(), 1, graph.shape(inputs[2])[3].clone())
+    let result = attend(graph, &padded, scoring)?;
+    graph.slice(result, 3, 0.into(), 1, graph.shape(inputs[2])[3].clone()).map(Some)
+}
+
+fn attend(graph: &mut Graph, inputs: &[Value], scoring: Scoring) -> Result<Value> {
+    let shape = graph.shape(inputs[0]).with(3, &graph.shape(inputs[2])[3]);
+    graph.push_shaped(Op::Attention { scoring, mask: None }, inputs, shape)
+}
+
+/// Attention to each half of a wide value, if that is quicker. The scores are then worked out twice, but by tiles that
+/// would not fit the whole.
+fn in_halves(graph: &mut Graph, inputs: &[Value], scoring: Scoring, settings: &Settings) -> Result<Option<Value>> {
+    let size = graph.shape(inputs[2])[3].pin() as usize;
+    let half = size.div_ceil(2).next_multiple_of(flash::CHUNK as usize);
+    let time = |value_size| flash::microseconds(graph, inputs, value_size, settings);
+    if size <= NARROW_VALUE || 2.0 * time(half) >= time(size) {
+        return Ok(None);
+    }
+    let mut results = Vec::new();
+    for (start, length) in [(0, half), (half, size - half)] {
+        let values = graph.slice(inputs[2], 3, start.into(), 1, length.into())?;
+        results.push(attend(graph, &[&inputs[..2], &[values], &inputs[3..]].concat(), scoring)?);
+    }
+    graph.concat(&results, 3).map(Some)
 }
 
 /// Queries and keys of no elements have dot products of zero, so the bias alone weighs the values.

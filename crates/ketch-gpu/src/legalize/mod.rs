@@ -16,7 +16,6 @@ use ketch_ir::{DType, Error, Graph, Node, Op, PadMode, Pool, Reduce, Result, Ten
 use ketch_opt::{Abilities, Rewriter, Rewritten, expand, without_dead_code};
 
 use self::growing_concat::GrowingConcats;
-use crate::codegen::attention::{flash, simt};
 use crate::emit::identity;
 use crate::gemm_shape::GemmShape;
 use crate::index::tables;
@@ -58,11 +57,7 @@ fn replacement(r: &mut Rewriter, old: &Graph, value: Value, settings: &Settings)
             attention::without_empty_heads(r.graph_mut(), &inputs, scoring).map(Some)
         }
         _ if reads_empty => without_empty_operands(r.graph_mut(), node, &inputs).map(Some),
-        Op::Attention { scoring, .. }
-            if !flash::has_kernel(r, &inputs, settings) && !simt::suits(r, &inputs, settings) =>
-        {
-            attention::replacement(r.graph_mut(), &inputs, scoring, settings).map(Some)
-        }
+        Op::Attention { scoring, .. } => attention::replacement(r.graph_mut(), &inputs, scoring, settings),
         Op::Quantize { .. } | Op::Dequantize { .. } if node.ty.dtype != DType::I16 => {
             with_whole_parameters(r, node, &inputs)
         }

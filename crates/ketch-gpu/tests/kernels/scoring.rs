@@ -1,4 +1,4 @@
-//! Soft caps, floors and zeroed weights in each of attention's kernels, and heads that fill no whole chunks.
+//! Soft caps, floors and zeroed weights in each of attention's kernels, and heads of awkward sizes.
 
 use ketch_device::Device;
 use ketch_gpu::{Precision, lower, lower_with_alternatives};
@@ -13,6 +13,7 @@ on_every_device!(
     each_kernel_scores_as_the_reference_does,
     skipped_keys_stay_below_the_floor,
     odd_heads_are_padded,
+    wide_values_go_in_halves,
     empty_heads_leave_the_bias
 );
 
@@ -110,6 +111,15 @@ fn odd_heads_are_padded(device: &Device) {
     let plan = lower(&optimized(&case.graph), &settings(device, Precision::F16)).unwrap();
     assert!(entries(&plan).contains(&"attention_flash"), "{plan}");
     case.check(|case| run_plan(device, plan, &case.inputs));
+}
+
+fn wide_values_go_in_halves(device: &Device) {
+    let case = attention("scale=0.1 guard=kept", [2, 140, 200, 200], scattered);
+    let plan = lower(&optimized(&case.graph), &settings(device, Precision::Split)).unwrap();
+    if device.facts().spec.wgmma_rate.is_some() {
+        assert_eq!(plan.steps.iter().filter(|step| step.name.contains("split float32")).count(), 2, "{plan}");
+    }
+    Case { tolerance: SPLIT_TOLERANCE, ..case }.check(|case| run_plan(device, plan, &case.inputs));
 }
 
 fn empty_heads_leave_the_bias(device: &Device) {

@@ -91,6 +91,17 @@ pub fn has_kernel(graph: &Graph, inputs: &[Value], settings: &Settings) -> bool 
     }
 }
 
+/// The time that it is expected to take with values of this size, which is infinite if no tile fits.
+pub fn microseconds(graph: &Graph, inputs: &[Value], value_size: usize, settings: &Settings) -> f64 {
+    let methods: &[_] = match operand_type(graph.dtype(inputs[0]), settings) {
+        Some(_) => &[Method::Direct],
+        None if settings.may_split() => &[Method::Simt, Method::Split],
+        None => &[Method::Simt],
+    };
+    let sizes = AttentionSizes { value_size, ..AttentionSizes::of(graph, inputs) };
+    sizes.tiles(settings, methods).first().map_or(f64::INFINITY, |tile| tile.microseconds(&sizes, settings))
+}
+
 fn fits(graph: &Graph, inputs: &[Value], settings: &Settings, method: Method) -> bool {
     let unit = if method == Method::Direct { CHUNK } else { 1 };
     let fits =
