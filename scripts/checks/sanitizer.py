@@ -9,7 +9,18 @@ from pathlib import Path
 from checks.harness import CheckError, Command, Tally, cargo_executables, output_of
 
 TOOLS = ("memcheck", "racecheck")
-KERNELS = ("layers", "hopper", "order", "recurrent", "suppress", "integers", "decoding", "sizes", "transforms")
+KERNELS = (
+    "layers",
+    "hopper",
+    "order",
+    "recurrent",
+    "suppress",
+    "integers",
+    "decoding",
+    "sizes",
+    "transforms",
+    "scoring",
+)
 # A test program, and one of its modules. The last has the kernels of strided copies and fills.
 MODULES = (*(("kernels", module) for module in KERNELS), ("api", "memory"))
 

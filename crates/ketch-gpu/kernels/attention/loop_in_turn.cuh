@@ -44,7 +44,7 @@ template <class Finish> DEVICE void attend_to_keys(const Arguments& args, const 
         Scores scores;
         attender.score(scores, step_keys(turn), turn == 0);
         softmax.weigh(scores, biases.apply(args, scores, has_bias));
-        biases.zero_hidden(args, scores, has_bias);
+        biases.zero_hidden(scores);
         if (steps.count > 1) softmax.fade_sums();
         add_step(attender, softmax.sums, scores, step_values(turn));
         step = next;

@@ -51,7 +51,7 @@ DEVICE void consume_steps(const Arguments& args, const Place& place, const Steps
         Biases biases(place, step);
         if (has_bias) biases.fetch(args, place);
         softmax.weigh(scores, biases.apply(args, scores, has_bias));
-        biases.zero_hidden(args, scores, has_bias);
+        biases.zero_hidden(scores);
     };
     Weights weights;
     {

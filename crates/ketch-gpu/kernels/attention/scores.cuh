@@ -26,6 +26,8 @@ struct Biases {
     static constexpr u32 VECTORS = Scores::COUNT / BIAS_WIDTH;
     Offset step, first_key;
     Bias vectors[OWN_ROWS][VECTORS];
+    // A bit for each weight that is to be zeroed, which spares the vectors' registers during the softmax.
+    u32 hidden[OWN_ROWS][(Scores::COUNT + 31) / 32] = {};
 
     DEVICE Biases(const Place& place, Offset step) : step(step), first_key(step * STEP_KEYS + place.kv_slice * WARP_KEYS + row_part() * KEY_RUN) {}
 
@@ -42,7 +44,7 @@ struct Biases {
     // Follows `fetch` if the step `has_bias`. Returns whether the scores have been scaled.
     DEVICE bool apply(const Arguments& args, Scores& scores, bool has_bias) {
         if constexpr (BIASED) {
-            if (has_bias) each_score(scores, [&](float& score, u32 row, u32 number) { score = biased(args, score, vectors[row][number / BIAS_WIDTH], number % BIAS_WIDTH); });
+            if (has_bias) each_score(scores, [&](float& score, u32 row, u32 number) { score = biased(args, score, vectors[row][number / BIAS_WIDTH], row, number); });
         }
         if (!SCALES_LATE && !has_bias) each_score(scores, [](float& score, u32, u32) { score = scaled(score, APPROXIMATES); });
         if (FLOORED) each_score(scores, [](float& score, u32, u32) { score = floored(score); });
@@ -52,23 +54,18 @@ struct Biases {
     }
 
     // Follows the softmax, whose totals keep the weights that this takes away.
-    DEVICE void zero_hidden(const Arguments& args, Scores& weights, bool has_bias) {
-        if constexpr (GUARD == Guard::Kept) {
-            if (has_bias) each_score(weights, [&](float& weight, u32 row, u32 number) { weight = is_kept(args, vectors[row][number / BIAS_WIDTH], number % BIAS_WIDTH) ? weight : 0; });
-        }
+    DEVICE void zero_hidden(Scores& weights) const {
+        if constexpr (GUARD == Guard::Kept)
+            each_score(weights, [&](float& weight, u32 row, u32 number) { weight = hidden[row][number / 32] & 1u << number % 32 ? 0 : weight; });
     }
 
-    template <class Vector> static DEVICE bool is_kept(const Arguments& args, Vector& vector, u32 e) {
-        float values[(1 + REPLACES) * BIAS_WIDTH];
-        vector.evaluate(args, values);
-        return !REPLACES || values[REPLACES * BIAS_WIDTH + e] != 0;
-    }
-
-    template <class Vector> static DEVICE float biased(const Arguments& args, float product, Vector& vector, u32 e) {
+    template <class Vector> DEVICE float biased(const Arguments& args, float product, Vector& vector, u32 row, u32 number) {
+        const u32 e = number % BIAS_WIDTH;
         float values[(1 + REPLACES) * BIAS_WIDTH];
         vector.evaluate(args, values);
         const bool is_masked = GUARD == Guard::Masked && values[e] == MINUS_INFINITY;
         const bool is_replaced = REPLACES && values[REPLACES * BIAS_WIDTH + e] == 0;
+        if (GUARD == Guard::Kept && is_replaced) hidden[row][number / 32] |= 1u << number % 32;
         return is_masked || is_replaced ? values[e] : scaled(product, APPROXIMATES) + values[e];
     }
 };
