@@ -12,8 +12,6 @@ use super::{Uses, enlarges, is_elementwise, sampling};
 const MOST_TERMS: usize = 128;
 /// Bounds the recursion that writes it.
 const MOST_DEPTH: usize = 128;
-/// A concatenation's reader works out every part and keeps one, so a part with more terms is stored.
-const MOST_IN_PART: usize = 32;
 /// The cost above which a value with several readers is stored.
 const MOST_SHARED: usize = 24;
 /// The cost above which a value that a broadcast repeats many times is stored.
@@ -70,16 +68,10 @@ impl Tree {
             cost: (tree.cost + if node.op.is_unblocked_quantization() { 2 } else { usize::from(!is_free) })
                 .min(MOST_TERMS),
             depth: tree.depth + 1,
-            reshapes: tree.reshapes + usize::from(regroups(graph, value)),
+            reshapes: tree.reshapes + usize::from(node.op == Op::Reshape),
             ..tree
         }
     }
-}
-
-/// Whether the value is a reshape that does more than add or drop axes of size one.
-fn regroups(graph: &Graph, value: Value) -> bool {
-    let sizes = |value: Value| graph.shape(value).iter().filter(|size| **size != 1);
-    graph[value].op == Op::Reshape && !sizes(value).eq(sizes(graph[value].inputs[0]))
 }
 
 /// Marks more values as stored. Returns them, and the cost of reading an element of each value.
@@ -116,8 +108,6 @@ pub(super) fn limit(
             Some(format!("it comes through more than {MOST_RESHAPES} reshapes"))
         } else if is_position[value.index()] {
             None
-        } else if tree.terms.len() > MOST_IN_PART && users.iter().any(|&user| matches!(graph[user].op, Op::Concat(_))) {
-            Some(format!("a concatenation would bring its {} nodes to the other parts' elements", tree.terms.len()))
         } else if users.len() > 1 && tree.cost > MOST_SHARED {
             Some(format!("each of its {} readers would do {} loads and operations", users.len(), tree.cost))
         } else if tree.cost > MOST_REPEATED

@@ -33,6 +33,7 @@ const EXACT: &[Rule] = &[
     constants::fold,
     views::chain,
     views::transpose_of_ones,
+    views::around_function,
     elementwise::constant_second,
     elementwise::neutral_operand,
     elementwise::square,

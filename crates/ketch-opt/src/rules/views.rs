@@ -2,7 +2,7 @@
 
 use ketch_ir::{Node, Op};
 
-use crate::matching::require;
+use crate::matching::{Matching, require};
 use crate::rewriter::{Rewriter, Rewritten};
 
 /// f(x) = x, for a cast, view, padding or reduction that has nothing to do.
@@ -40,4 +40,14 @@ pub fn transpose_of_ones(r: &mut Rewriter, node: &Node) -> Rewritten {
     require!(let Op::Transpose(order) = &node.op);
     require!(order.iter().zip(node.ty.shape.iter()).filter(|(_, size)| **size != 1).is_sorted_by_key(|axis| axis.0));
     r.reshape(node.inputs[0], &node.ty.shape).map(Some)
+}
+
+/// reshape(f(reshape(x))) = f(x) where the shape comes back, as in a rotary embedding that unbinds and stacks its pairs.
+pub fn around_function(r: &mut Rewriter, node: &Node) -> Rewritten {
+    require!(let (Op::Reshape, &[result]) = (&node.op, &node.inputs[..]));
+    require!(let (&Op::Unary(function), &[operand]) = (&r[result].op, &r[result].inputs[..]));
+    require!(let Some([x]) = r.operands(operand, &Op::Reshape));
+    require!(*r.shape(x) == node.ty.shape && !r.is_shared(result));
+    let origin = r[result].origin.clone();
+    r.with_origin(&origin, |r| r.emit(Op::Unary(function), &[x], node.ty.clone())).map(Some)
 }

@@ -103,6 +103,20 @@ fn slices_and_concatenations_cancel() {
 }
 
 #[test]
+fn reshapes_around_a_function_cancel() {
+    for (shape, after) in [("3,2,1", "neg(x)"), ("3,1,2", "reshape(neg(reshape(x)))")] {
+        let before = format!(
+            r#"%x = input "x" : f32[3,2,1]
+            %squeezed = reshape %x : f32[3,2]
+            %negated = neg %squeezed : f32[3,2]
+            %y = reshape %negated : f32[{shape}]
+            output "y" = %y"#
+        );
+        assert_becomes(optimize, &before, &[after]);
+    }
+}
+
+#[test]
 fn even_gathers_are_views() {
     let before = r#"%x = input "x" : f32[4]
         %all = iota : i64[4]
