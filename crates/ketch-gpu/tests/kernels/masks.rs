@@ -1,12 +1,12 @@
 //! Flash attention skips the keys that a mask hides, wherever that changes nothing.
 
 use ketch_device::Device;
-use ketch_gpu::plan::Choices;
+use ketch_gpu::plan::Plan;
 use ketch_gpu::{Precision, lower_with_alternatives};
 use ketch_ir::{DType, Tensor};
 use ketch_testing::{Case, random_tensor};
 
-use crate::{entries, is_real, optimized, run_plan, settings};
+use crate::{entries, is_real, last_step, optimized, run_plan, settings};
 
 on_every_device!(each_kind_of_mask_is_right, what_a_mask_does_not_hide_still_shows);
 
@@ -50,13 +50,18 @@ pub fn windowed_attention() -> Case {
     masked(DType::F16, hiding(f32::NEG_INFINITY, in_window), |_, _| ())
 }
 
-/// The first candidate whose name has each of the `kinds`, and on a GPU some others.
-fn check(device: &Device, case: &Case, precision: Precision, kinds: &[&str]) {
-    let choices: Choices =
-        lower_with_alternatives(&optimized(&case.graph), &settings(device, precision), usize::MAX / 2).unwrap();
-    let all = entries(&choices.plan);
+/// The same as [`check_last_step`], for attention whose mask must have a summary.
+pub fn check(device: &Device, case: &Case, precision: Precision, kinds: &[&str]) {
+    let plan = check_last_step(device, case, precision, kinds);
+    let all = entries(&plan);
     assert!(all.ends_with(&["attention_prepare", "attention_summary", "attention_flash"]), "{all:?}");
-    let (step, mut kinds) = (all.len() - 1, kinds.to_vec());
+}
+
+/// Runs the first candidate whose name has each of the `kinds`, and on a GPU some others. Gives the untuned plan.
+pub fn check_last_step(device: &Device, case: &Case, precision: Precision, kinds: &[&str]) -> Plan {
+    let choices =
+        lower_with_alternatives(&optimized(&case.graph), &settings(device, precision), usize::MAX / 2).unwrap();
+    let (step, mut kinds) = (last_step(&choices.plan), kinds.to_vec());
     for (pick, candidate) in choices.candidates(step).enumerate() {
         let before = kinds.len();
         kinds.retain(|kind| !candidate.name.contains(kind));
@@ -67,6 +72,7 @@ fn check(device: &Device, case: &Case, precision: Precision, kinds: &[&str]) {
         }
     }
     assert!(kinds.is_empty() || device.facts().spec.wgmma_rate.is_none(), "no candidate is {kinds:?}");
+    choices.plan
 }
 
 fn each_kind_of_mask_is_right(device: &Device) {

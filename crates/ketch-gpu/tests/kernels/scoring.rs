@@ -1,13 +1,14 @@
 //! Soft caps, floors and zeroed weights in each of attention's kernels, and heads of awkward sizes.
 
 use ketch_device::Device;
-use ketch_gpu::{Precision, lower, lower_with_alternatives};
+use ketch_gpu::{Precision, lower};
 use ketch_ir::{DType, Tensor};
 use ketch_testing::{Case, random_tensor};
 use rayon::prelude::*;
 
 use crate::float32::SPLIT_TOLERANCE;
-use crate::{entries, last_step, optimized, run, run_plan, settings, storage};
+use crate::masks::{self, check_last_step};
+use crate::{entries, optimized, run, run_plan, settings};
 
 on_every_device!(
     each_kernel_scores_as_the_reference_does,
@@ -61,33 +62,19 @@ pub fn scored_attentions() -> impl Iterator<Item = Case> {
         .flat_map(|queries| SCORINGS.map(|scoring| attention(scoring, [2, queries, 600, 16], scattered)))
 }
 
-/// Runs the first candidate for the last step whose name has each of the `kinds`.
-fn check(device: &Device, case: &Case, precision: Precision, kinds: &[&str]) {
-    let choices =
-        lower_with_alternatives(&optimized(&case.graph), &settings(device, precision), usize::MAX / 2).unwrap();
-    let step = last_step(&choices.plan);
-    for kind in kinds {
-        let Some(pick) = choices.candidates(step).position(|candidate| candidate.name.contains(kind)) else {
-            assert!(device.facts().spec.wgmma_rate.is_none(), "no candidate is {kind}");
-            continue;
-        };
-        let tolerance = if precision == Precision::Split { SPLIT_TOLERANCE } else { case.tolerance };
-        let plan = choices.clone().picked(&[vec![0; step], vec![pick]].concat());
-        println!("{}", plan.steps[step].name);
-        Case { tolerance, ..case.clone() }
-            .stored_as(storage(precision))
-            .check(|case| run_plan(device, plan, &case.inputs));
-    }
-}
-
 fn each_kernel_scores_as_the_reference_does(device: &Device) {
     SCORINGS.into_par_iter().for_each(|scoring| {
-        check(device, &attention(scoring, [2, 3, 75, 16], scattered), Precision::F32, &["teams of"]);
+        check_last_step(device, &attention(scoring, [2, 3, 75, 16], scattered), Precision::F32, &["teams of"]);
         let flash = attention(scoring, [2, 140, 600, 16], scattered);
-        check(device, &flash, Precision::F16, &["(mma", "overlapped"]);
-        check(device, &flash, Precision::Split, &["simt", "split float32"]);
+        check_last_step(device, &flash.clone().stored_as(DType::F16), Precision::F16, &["(mma", "overlapped"]);
+        check_last_step(
+            device,
+            &Case { tolerance: SPLIT_TOLERANCE, ..flash },
+            Precision::Split,
+            &["simt", "split float32"],
+        );
         // No kernel takes heads this large.
-        check(device, &attention(scoring, [2, 9, 20, 264], scattered), Precision::F32, &["matmul"]);
+        check_last_step(device, &attention(scoring, [2, 9, 20, 264], scattered), Precision::F32, &["matmul"]);
     });
 }
 
@@ -99,10 +86,8 @@ fn skipped_keys_stay_below_the_floor(device: &Device) {
         (false, _) => Some(f32::NEG_INFINITY),
     };
     for scoring in ["scale=0.4 cap=30 floor=-1e4 guard=none", "scale=0.4 guard=kept"] {
-        let case = attention(scoring, [16, 500, 680, 8], window);
-        let plan = lower(&optimized(&case.graph), &settings(device, Precision::F16)).unwrap();
-        assert!(entries(&plan).contains(&"attention_summary"), "{plan}");
-        check(device, &case, Precision::F16, &["attention"]);
+        let case = attention(scoring, [16, 500, 680, 8], window).stored_as(DType::F16);
+        masks::check(device, &case, Precision::F16, &["attention"]);
     }
 }
 

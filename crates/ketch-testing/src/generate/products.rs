@@ -159,9 +159,10 @@ pub fn attention(b: &mut Builder) -> Result<Value> {
 fn key_mask(b: &mut Builder) -> Option<KeyMask> {
     let (behind, ahead) = (b.choose(&[None, None, Some(0), Some(3)]), b.choose(&[None, Some(0), Some(0), Some(2)]));
     let mask = KeyMask::new(behind, ahead, b.choose(&[None, Some(Tail::Padding), Some(Tail::Unwritten)]))?;
-    // A lower number would swallow the last bits of the scores that it is added to.
-    let fill = b.choose(&[f32::NEG_INFINITY, f32::NEG_INFINITY, -8.0]).to_bits();
-    Some(KeyMask { fill, replaces: b.one_in(3), ..mask })
+    let (fill, replaces) = (b.choose(&[f32::NEG_INFINITY, f32::NEG_INFINITY, -16384.0]), b.one_in(3));
+    // Added to a row's every score, so low a number would swallow bits that the reference keeps in float64.
+    let fill = if fill.is_finite() && !replaces { -8.0 } else { fill };
+    Some(KeyMask { fill: fill.to_bits(), replaces, ..mask })
 }
 
 /// Ordinary numbers, or a mask of zero and minus infinity that may hide whole rows.
@@ -190,13 +191,7 @@ fn spell_attention(b: &mut Builder, [q, k, v]: [Value; 3], shape: &Shape, scale:
     let mut scores = b.graph.matmul(q, k, dtype)?;
     scores = b.with_scalar(Binary::Div, scores, 1.0 / on_scores)?;
     if b.one_in(4) {
-        let heads = Shape(
-            shape
-                .iter()
-                .enumerate()
-                .map(|(axis, size)| if axis + 3 == shape.len() { size.clone() } else { 1.into() })
-                .collect(),
-        );
+        let heads = Shape::of(&vec![1; shape.len()]).with(shape.len() - 3, &shape[shape.len() - 3]);
         let factors = b.leaf(dtype, &heads, true, |rng| rng.u8(1..=6) as f64 / 4.0)?;
         scores = b.graph.binary(Binary::Mul, scores, factors)?;
     }

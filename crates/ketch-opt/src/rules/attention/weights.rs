@@ -30,7 +30,7 @@ impl Weights {
                 Op::Softmax { axis, log: false } if axis + 1 == node.ty.shape.len() => {
                     let widened = r.operands(node.inputs[0], &Op::Cast).filter(|_| node.ty.dtype == DType::F32);
                     let given = widened.map_or(node.inputs[0], |[x]| x);
-                    let (logits, logits_readers) = with_peak(r, given).map_or((given, 1), |logits| (logits, 2));
+                    let (logits, logits_readers) = without_peak(r, given).map_or((given, 1), |logits| (logits, 2));
                     return Some(Self { softmax: weights, logits, logits_readers, guard, zeroing, is_shared });
                 }
                 Op::Cast if r.dtype(node.inputs[0]) == DType::F32 => (node.inputs[0], 1),
@@ -56,7 +56,7 @@ impl Weights {
 }
 
 /// `x`, if the value is `x - max(x)` along the last axis. A softmax takes that away by itself.
-fn with_peak(r: &Rewriter, value: Value) -> Option<Value> {
+fn without_peak(r: &Rewriter, value: Value) -> Option<Value> {
     let [x, peaks] = r.as_binary(value, Binary::Sub)?;
     let (peak, highest) = (r.unbroadcast(peaks), Op::Reduce(Reduce::Max, vec![r.shape(x).len() - 1]));
     (r.operands(peak, &highest) == Some([x]) && ![value, peaks, peak].iter().any(|&part| r.is_shared(part)))
