@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 BLOCK, EPSILON, ROTARY_BASE = 32, 1e-5, 100_000
 # The standard deviation of a 4-bit code that is drawn evenly.
@@ -73,6 +73,11 @@ class Builder:
         operator = "com.microsoft.SkipSimplifiedLayerNormalization"
         return self.node(operator, residual, x, self.gains(width), outputs=names, epsilon=EPSILON), names[3]
 
+    def model(self, name: str, inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> onnx.ModelProto:
+        opsets = [helper.make_opsetid("", 22), helper.make_opsetid("com.microsoft", 1)]
+        graph = helper.make_graph(self.nodes, name, inputs, outputs, self.weights)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
 
 def lengths_from_mask(b: Builder) -> list[str]:
     """Each sequence's last position, and the mask's length."""
@@ -115,7 +120,7 @@ def add_layers(b: Builder, size: Size) -> None:
 
 
 def model(size: Size) -> onnx.ModelProto:
-    def caches(prefix: str, length: str) -> list[onnx.ValueInfoProto]:
+    def caches(prefix: str, length: str) -> list[ValueInfoProto]:
         names = (name for layer in range(size.layers) for name in cache_names(prefix, layer))
         return [declare(name, TensorProto.FLOAT, ["batch", size.shared_heads, length, size.head]) for name in names]
 
@@ -127,9 +132,7 @@ def model(size: Size) -> onnx.ModelProto:
         *caches("past_key_values", "past"),
     ]
     outputs = [declare("logits", TensorProto.FLOAT, ["batch", "steps", size.vocabulary]), *caches("present", "total")]
-    opsets = [helper.make_opsetid("", 22), helper.make_opsetid("com.microsoft", 1)]
-    graph = helper.make_graph(b.nodes, "decoder", inputs, outputs, b.weights)
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    return b.model("decoder", inputs, outputs)
 
 
 def byte_vocabulary() -> dict[str, int]:

@@ -101,6 +101,8 @@ def write_decoder_inputs(model: onnx.ModelProto, folder: Path, sequences: int, s
 
 
 def time_decoder(tally: Tally, ketch: Ketch) -> None:
+    with tally.attempt("GEMVs"):
+        tally.succeed(output_of([sys.executable, ROOT / "benchmarks/gemvs.py", ketch.binary]).strip())
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         output_of([sys.executable, ROOT / "benchmarks/decoder.py", folder, "--large"])
