@@ -92,7 +92,6 @@ fn reported_size(typical: CardSize, attribute: impl Fn(c_int) -> Result<u32>) ->
         l2_bytes: known(DEVICE_ATTRIBUTE_L2_CACHE_SIZE).map_or(typical.l2_bytes, |bytes| bytes as usize),
         is_integrated: attribute(DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         is_reported: clock_mhz.is_some() && bandwidth.is_some(),
-        ..typical
     })
 }
 

@@ -50,9 +50,6 @@ pub struct CardSize {
     pub bandwidth: f64,
     /// The last cache before device memory.
     pub l2_bytes: usize,
-    /// The share of the multiprocessors that clusters of more than two blocks leave idle, since a cluster stays within
-    /// one group of them.
-    pub idle_under_clusters: f64,
     /// Whether its memory is the host's own, so that kernels can use mapped memory in place of a copy.
     pub is_integrated: bool,
     /// Whether the clock and the bandwidth are the driver's, and not just those of a typical card.
@@ -96,12 +93,26 @@ pub struct CompilerLimits {
 
 /// Shared memory that each block takes beyond what it asks for.
 const RESERVED_SHARED_BYTES: usize = 1024;
+/// A cluster stays within one GPC. These are the multiprocessors in each that clusters of more than two blocks can use, as
+/// `cuOccupancyMaxActiveClusters` shows them on an H200, which has an H100's chip. Other cards are taken to lose the same shares.
+const H100_GPCS: [usize; 8] = [18, 18, 16, 16, 16, 16, 16, 8];
+const H100_MULTIPROCESSORS: usize = 132;
 
 impl GpuSpec {
     /// The occupancy: how many blocks fit a multiprocessor's registers and shared memory at once. It may be zero.
     pub fn occupancy(&self, threads: usize, registers_per_thread: usize, shared_bytes: usize) -> usize {
         let by_memory = (self.shared_bytes_per_block + RESERVED_SHARED_BYTES) / (shared_bytes + RESERVED_SHARED_BYTES);
         by_memory.min(self.registers / (registers_per_thread * threads))
+    }
+
+    /// The blocks that the busiest multiprocessor gets, out of so many in clusters of a size.
+    pub fn busiest_share(&self, blocks: usize, cluster: usize) -> usize {
+        let even = blocks.div_ceil(self.size.multiprocessors);
+        let room_with = |each: usize| {
+            let in_h100: usize = H100_GPCS.iter().map(|size| size * each / cluster * cluster).sum();
+            (in_h100 * self.size.multiprocessors).div_ceil(H100_MULTIPROCESSORS)
+        };
+        (even..).find(|&each| cluster <= 2 || room_with(each) >= blocks).unwrap_or(even)
     }
 
     /// The shared memory that each of so many blocks on one multiprocessor can have.
@@ -150,6 +161,14 @@ impl GpuSpec {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_cluster_more_than_the_driver_has_room_for_doubles_up() {
+        let gpu = "sm_90a".parse::<Arch>().unwrap().typical();
+        for (cluster, fitting) in [(1, 132), (2, 66), (3, 39), (4, 30), (6, 17), (8, 15)] {
+            assert_eq!([fitting, fitting + 1].map(|count| gpu.busiest_share(count * cluster, cluster)), [1, 2]);
+        }
+    }
 
     fn typical(name: &str) -> GpuSpec {
         name.parse::<Arch>().unwrap().typical()

@@ -33,7 +33,6 @@ fn card(multiprocessors: usize, clock_mhz: u32, gigabytes: u32, l2_mebibytes: us
         clock_mhz: clock_mhz.into(),
         bandwidth: 1e9 * f64::from(gigabytes),
         l2_bytes: l2_mebibytes << 20,
-        idle_under_clusters: 0.0,
         is_integrated: false,
         is_reported: false,
     }
@@ -65,12 +64,7 @@ fn nvidia(arch: Arch, capability: u32) -> GpuSpec {
     };
     GpuSpec {
         arch,
-        // On an H100, they reach 120 of the 132.
-        size: CardSize {
-            idle_under_clusters: if capability >= 90 { 0.091 } else { 0.0 },
-            is_integrated: capability == 87,
-            ..size
-        },
+        size: CardSize { is_integrated: capability == 87, ..size },
         lanes: 32,
         registers: 1 << 16,
         registers_per_thread: 255,

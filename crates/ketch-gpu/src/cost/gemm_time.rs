@@ -62,9 +62,7 @@ impl GemmProblem {
     }
 
     pub(super) fn microseconds(&self, tile: &TileConfig, settings: &Settings, costs: &GemmCosts) -> f64 {
-        let idle = if tile.cluster_k() > 2 { settings.gpu.size.idle_under_clusters } else { 0.0 };
-        let places = settings.multiprocessors() - (idle * settings.multiprocessors() as f64) as usize;
-        let blocks = tile.blocks(self).div_ceil(places) as f64;
+        let blocks = settings.gpu.busiest_share(tile.blocks(self), tile.cluster_k()) as f64;
         let room = tile.blocks_per_multiprocessor(self, settings) as f64;
         let load = Load { blocks, at_once: blocks.min(room), waves: (blocks / room).ceil() };
         let body = overlapping(&[

@@ -85,9 +85,7 @@ impl Sizes {
 
     fn cycles(&self, share: &Share, settings: &Settings) -> f64 {
         let (&Share { tile, split, threads, team }, gpu) = (share, &settings.gpu);
-        let idle = if split > 2 { gpu.size.idle_under_clusters } else { 0.0 };
-        let places = settings.multiprocessors() as f64 * (1.0 - idle);
-        let blocks = (self.heads as f64 * self.queries.div_ceil(tile) as f64 * split as f64 / places).ceil();
+        let blocks = gpu.busiest_share(self.heads * self.queries.div_ceil(tile) * split, split) as f64;
         let at_once = gpu.occupancy(threads, self.registers(share), self.shared_bytes(share, settings));
         let waves = (blocks / at_once.max(1) as f64).ceil();
         let (keys_in_step, warps) = (AT_ONCE * threads / team, threads / gpu.lanes);
