@@ -1,6 +1,6 @@
 //! The kernel that stores a value with no anchor.
 
-use ketch_ir::{Dim, Shape, TensorType, Value};
+use ketch_ir::{Dim, Op, Shape, TensorType, Value};
 
 use super::{Codegen, spread, vector_width};
 use crate::emit::{Expr, Functor, Fused, Geometry, kernel_config};
@@ -10,6 +10,9 @@ use crate::index::Index;
 use crate::memory::{Location, MemoryMap, Place};
 use crate::plan::{Cost, Step};
 use crate::settings::Settings;
+
+/// The vectors of a transpose that neighbouring threads write together, so that they fill whole sectors of memory.
+const SIDE_BY_SIDE: usize = 4;
 
 kernel_config! {
     /// For `elementwise.cu`.
@@ -52,6 +55,15 @@ pub(super) struct Walk<'a> {
     pub inner: usize,
     /// The same for most of what it reads.
     pub read_axis: usize,
+    /// Whether each position reads from a place that the data chooses, as in GridSample.
+    pub samples: bool,
+}
+
+impl<'a> Walk<'a> {
+    /// One that reads and writes along the same axis.
+    pub fn along(shape: &'a Shape, inner: usize) -> Self {
+        Self { shape, inner, read_axis: inner, samples: false }
+    }
 }
 
 /// A walk, cut into the vectors that the coordinate `vector` counts.
@@ -65,14 +77,15 @@ pub(super) struct Vectors {
 }
 
 impl Vectors {
-    pub(super) fn new(&Walk { shape, inner, read_axis }: &Walk<'_>, settings: &Settings) -> Self {
+    pub(super) fn new(&Walk { shape, inner, read_axis, samples }: &Walk<'_>, settings: &Settings) -> Self {
         let (count, order) = (shape.count(), axis_order(shape.len(), inner));
         // A small tensor is done soonest when it is spread over many threads.
         let is_large = count.hint() as usize >= 2048 * settings.multiprocessors();
         let (most, threads) = if is_large { (8, 256) } else { (4, 128) };
         let width = match order.last().map(|&inner| vector_width(&shape[inner], most)) {
             Some(width @ 2..) => width,
-            _ => vector_width(&count, 4),
+            // The channels of a sample lie together, so that fewer in each thread let neighbours share their lines of L1.
+            _ => vector_width(&count, if samples { 2 } else { 4 }),
         };
         let mut at = vec![Index::from(0); shape.len()];
         let fits_a_warp = shape.get(read_axis).is_some_and(|size| size.hint() >= 16);
@@ -80,12 +93,18 @@ impl Vectors {
             fits_a_warp && inner != read_axis && width >= 4 && vector_width(&shape[inner], width) == width
         };
         match order.last().copied().filter(transposes) {
-            // A transpose: neighbouring threads read neighbouring elements, and each writes a whole vector.
+            // A transpose: a warp reads neighbouring elements, and each of its threads writes a whole vector.
             Some(inner) => {
                 let walk: Vec<_> = order.iter().copied().filter(|&axis| axis != read_axis).chain([read_axis]).collect();
                 let vectors = shape.with(inner, shape[inner].floor_div(width));
-                spread(&Index::coordinate("vector", &vectors.count()), &walk, &vectors, &mut at);
-                at[inner] = at[inner].clone() * width + Index::element(width);
+                let side_by_side = vector_width(&vectors[inner], SIDE_BY_SIDE);
+                let (vector, runs) = (
+                    Index::coordinate("vector", &vectors.count()),
+                    vectors.with(inner, vectors[inner].floor_div(side_by_side)),
+                );
+                spread(&vector.quotient(&side_by_side.into()), &walk, &runs, &mut at);
+                at[inner] = (at[inner].clone() * side_by_side + vector.remainder(&side_by_side.into())) * width
+                    + Index::element(width);
             }
             None => spread(&Index::vector("vector", &count, width), &order, shape, &mut at),
         }
@@ -105,7 +124,7 @@ impl Codegen<'_> {
     /// Takes an end of a range, which another kernel has found, through its epilogue. That gives a scale and a zero point.
     pub(super) fn range_end(&mut self, group: &Group) -> Step {
         let axis = self.memory.natural_axis(group.root);
-        let walk = Walk { shape: self.graph.shape(group.root), inner: axis, read_axis: axis };
+        let walk = Walk::along(self.graph.shape(group.root), axis);
         self.each_vector("scale of a range", walk, &[], &|fused, at| {
             let end = fused.compute(group.root, at, &[]);
             fused.store_group(group, at, vec![end]);
@@ -130,13 +149,21 @@ impl Codegen<'_> {
         to: Target<'_>,
         element: &dyn Fn(&mut Fused<'_, '_, '_>, &[Index]) -> Expr,
     ) -> Step {
-        let walk = Walk { shape: &ty.shape, inner: to.inner_axis(&self.memory), read_axis };
+        let samples = matches!(to, Target::Own(value) if self.samples(value));
+        let walk = Walk { shape: &ty.shape, inner: to.inner_axis(&self.memory), read_axis, samples };
         self.each_vector(verb, walk, copies, &|fused, at| {
             let element = element(fused, at);
             if let Some(target) = to.locate(fused.memory(), at) {
                 fused.store(&target, element);
             }
         })
+    }
+
+    /// Whether a value is computed from a gather with several indices.
+    fn samples(&self, value: Value) -> bool {
+        let inlined = self.memory.fusion.operands(self.graph, &Group { root: value, epilogue: Vec::new() }).0;
+        let mut nodes = inlined.into_iter().chain([value]).map(|value| &self.graph[value]);
+        nodes.any(|node| matches!(node.op, Op::Gather(_)) && node.inputs.len() > 2)
     }
 
     /// Has `store` write the work for one vector of positions.

@@ -74,7 +74,7 @@ impl Codegen<'_> {
     fn update(&mut self, verb: &str, scatters: &[Value], whole: Store<'_>, changes: Option<Store<'_>>) -> Step {
         let (graph, settings) = (self.graph, self.memory.settings);
         let (shape, inner) = (graph.shape(scatters[0]), self.memory.inner_axis(scatters[0]));
-        let vectors = |shape: &Shape| Vectors::new(&Walk { shape, inner, read_axis: inner }, &settings);
+        let vectors = |shape: &Shape| Vectors::new(&Walk::along(shape, inner), &settings);
         let (all, changed) = (vectors(shape), vectors(graph.shape(graph[scatters[0]].inputs[1])));
         let pairs: Vec<_> = scatters.iter().filter_map(|&scatter| self.memory.allow_in_place(scatter)).collect();
         let pairs = if pairs.len() == scatters.len() { pairs } else { Vec::new() };

@@ -36,7 +36,7 @@ impl Codegen<'_> {
         self.push(group, vec![copy]);
 
         let (walked, inner) = (graph.shape(updates), self.memory.inner_axis(updates));
-        let step = self.each_vector("scatter", Walk { shape: walked, inner, read_axis: inner }, &[], &|fused, at| {
+        let step = self.each_vector("scatter", Walk::along(walked, inner), &[], &|fused, at| {
             let update = fused.value(updates, at, &[]);
             let at = fused.gathered(value, sources, indices, walked, at, &[]);
             let Some(location) = target.locate(fused.memory(), &at) else { return };
