@@ -62,6 +62,24 @@ def ranges() -> Iterator[Pitfall]:
         {"u": 300 * noise(8, 8, 1, 1), "v": noise(8, 8, 1, 1)},
         check=HALF,
     )
+    # With so many rows, an H100 gives both GEMMs one kernel.
+    rows = 17000
+    yield Pitfall(
+        "half-hidden-layer-too-small",
+        f"(float[{rows},8] x) => (float[{rows},8] y) {{ a = MatMul(x, u)  b = Relu(a)  y = MatMul(b, v) }}",
+        [{"x": floats(1e-3 * noise(rows, 8))}],
+        {"u": floats(2e-4 * noise(8, 16)), "v": 1000 * noise(16, 8)},
+        check=HALF,
+    )
+    yield Pitfall(
+        "half-overflow-around-a-gate",
+        """(float[16,32] x) => (float[16,32] y) {
+            g = MatMul(x, u)  h = MatMul(x, v)  r = Relu(g)  p = Mul(r, h)  y = MatMul(p, u)
+        }""",
+        [{"x": floats(scale * noise(16, 32))} for scale in (1, 100, 1e6)],
+        {"u": noise(32, 32), "v": noise(32, 32)},
+        check=HALF,
+    )
     for size, scale in (("small", 1e-8), ("large", 1e6)):
         yield Pitfall(
             f"half-weights-too-{size}",

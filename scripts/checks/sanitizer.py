@@ -20,6 +20,7 @@ KERNELS = (
     "sizes",
     "transforms",
     "scoring",
+    "mlps",
 )
 # A test program, and one of its modules. The last has the kernels of strided copies and fills.
 MODULES = (*(("kernels", module) for module in KERNELS), ("api", "memory"))

@@ -1,4 +1,4 @@
-"""Pitfalls of layers that Ketch rewrites, as popular models spell them: attention, and assignments to slices."""
+"""Pitfalls of layers that Ketch rewrites, as popular models spell them: attention, gates, upsampling, assignments."""
 
 from collections.abc import Iterator
 
@@ -66,4 +66,37 @@ def assignments() -> Iterator[Pitfall]:
         )
 
 
-FAMILIES = (attention, assignments)
+def gates() -> Iterator[Pitfall]:
+    yield Pitfall(
+        "gate-of-two-products",
+        """(float[1,n,48] x) => (float[1,n,72] y) {
+            g = MatMul(x, u)  s = Sigmoid(g)  a = Mul(g, s)  h = MatMul(x, v)  y = Mul(a, h)
+        }""",
+        [{"x": noise(1, length, 48)} for length in (20, 7, 1, 33)],
+        {"u": noise(48, 72), "v": noise(48, 72)},
+        check=FLOAT32,
+    )
+    yield Pitfall(
+        "gate-of-a-split-convolution",
+        """(float[2,24,30] x) => (float[2,20,30] y) {
+            c = Conv(x, w, b)  h, g = Split<axis=1>(c)  s = Sigmoid(g)  y = Mul(h, s)
+        }""",
+        [{"x": noise(2, 24, 30)}],
+        {"w": noise(40, 24, 1), "b": noise(40)},
+        check=HALF,
+    )
+
+
+def upsampling() -> Iterator[Pitfall]:
+    yield Pitfall(
+        "convolution-after-doubling",
+        """(float[1,8,h,w] x) => (float[1,32,rows,columns] y) {
+            large = Resize<mode="nearest">(x, , scales)  y = Conv<pads=[1,1,1,1]>(large, u)
+        }""",
+        [{"x": noise(1, 8, *sizes)} for sizes in ((16, 18), (17, 21), (3, 1))],
+        {"scales": floats([1, 1, 2, 2]), "u": noise(32, 8, 3, 3)},
+        check=FLOAT32,
+    )
+
+
+FAMILIES = (attention, gates, upsampling, assignments)

@@ -6,6 +6,7 @@
 //
 // `Input` gives the padded image, `Weight` a tap of each channel's filter, and `Result` takes what comes out. Each result
 // sums the GROUP channels of its group. A pool has no weights, and folds its terms with `combine_terms`.
+// Before a folded norm, `Moments` takes the sum and the sum of squares of each slab's results, as `gemm/row_norm.cuh` wants them.
 
 #include "common.cuh"
 #include "config"
@@ -16,6 +17,7 @@ constexpr u32 SPAN = (STRIP - 1) * STRIDE + TAPS;
 static_assert(WIDTH % GROUP == 0 && VECTORS % ACROSS == 0, "a vector is whole groups, and a slab is whole vectors");
 static_assert(STRIDE == 1 || SPACING == 1, "a strip's windows share their taps");
 static_assert(HELD_LINES == LINES || HELD_LINES == 1, "all of the lines are unrolled, or none");
+static_assert(!IS_PRESENT<Moments> || (IS_POWER_OF_TWO<ACROSS> && ACROSS <= LANES), "a slab's threads can add up their moments");
 
 // A thread's work. Its neighbours take a slab of ACROSS vectors in each of DOWN rows, and so share most of their loads in L1.
 struct Strip {
@@ -65,6 +67,29 @@ struct Line {
     }
 };
 
+// What fused code shows a result to.
+struct Watcher : Peaks<2> {
+    float moments[2];
+
+    template <int COUNT> DEVICE void measure(const float (&values)[COUNT]) { EACH(COUNT) moments[0] += values[e], moments[1] += values[e] * values[e]; }
+};
+
+DEVICE void store_results(const Arguments& args, const Strip& strip, Result (&results)[STRIP], const Number (&totals)[STRIP][WIDTH]) {
+    Watcher watcher;
+    float moments[STRIP][2];
+    UNROLL for (u32 i = 0; i < STRIP; i++) {
+        EACH(2) watcher.moments[e] = 0;
+        if (strip.exists && strip.has_result(args, i)) results[i].store(args, totals[i], watcher);
+        EACH(2) moments[i][e] = watcher.moments[e];
+    }
+    if constexpr (IS_PRESENT<Moments>) {
+        UNROLL for (u32 apart = 1; apart < ACROSS; apart *= 2) UNROLL for (u32 i = 0; i < STRIP; i++) EACH(2) moments[i][e] += shuffle_xor(moments[i][e], apart);
+        EACH(STRIP) if (strip.exists && strip.has_result(args, e) && strip.vector % ACROSS == 0)
+            store_vector<Moments>(args, moments[e], strip.row, strip.first + e * SPACING, strip.vector / ACROSS);
+    }
+    watcher.report();
+}
+
 KERNEL(THREADS, BLOCKS) void depthwise(const Arguments args) {
     release_next_kernel();
     const Strip strip(args);
@@ -73,7 +98,7 @@ KERNEL(THREADS, BLOCKS) void depthwise(const Arguments args) {
     if constexpr (HELD_LINES == LINES) EACH(LINES) lines[e].locate(args, strip, e);
     EACH(STRIP) results[e].locate(args, strip.row, strip.has_result(args, e) ? strip.first + e * SPACING : 0, strip.vector);
     wait_for_previous_kernel();
-    if (!strip.exists) return;
+    if (!IS_PRESENT<Moments> && !strip.exists) return;
 
     Number totals[STRIP][WIDTH];
     UNROLL for (u32 i = 0; i < STRIP; i++) EACH(WIDTH) totals[i][e] = identity();
@@ -89,7 +114,5 @@ KERNEL(THREADS, BLOCKS) void depthwise(const Arguments args) {
         }
         EACH(STRIP) results[e].fetch(args);
     }
-    Peaks<2> peaks;
-    EACH(STRIP) if (strip.has_result(args, e)) results[e].store(args, totals[e], peaks);
-    peaks.report();
+    store_results(args, strip, results, totals);
 }

@@ -6,6 +6,7 @@
 mod pipeline;
 
 mod spare_channels;
+mod upsampling;
 mod weight_range;
 
 mod norm_gains;
@@ -38,6 +39,7 @@ pub mod exec;
 
 // What all share.
 mod error;
+mod gates;
 mod gemm_shape;
 pub mod plan;
 mod settings;

@@ -9,11 +9,12 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ketch_ir::{Binary, DType, Derivation, Graph, Op, Result, Shape, Tensor, Value, slices};
+use ketch_ir::{Binary, DType, Derivation, Graph, Node, Op, Result, Shape, Tensor, Value, slices};
 use ketch_opt::{Exactness, Rewriter, without_dead_code};
 use ketch_process::parallel;
 use rayon::prelude::*;
 
+use crate::gates::Interleaved;
 use crate::gemm_shape::GemmShape;
 use crate::settings::FLOAT16_RANGE;
 
@@ -47,7 +48,11 @@ pub fn keeps_rows(graph: &Graph, view: Value) -> bool {
 
 /// Whether these are weights whose columns this pass has centred.
 pub fn has_centered_columns(weights: &Tensor) -> bool {
-    let scaled = weights.derivation().and_then(|derivation| (derivation as &dyn Any).downcast_ref::<ScaledRows>());
+    let Some(derivation) = weights.derivation().map(|derivation| derivation as &dyn Any) else { return false };
+    if let Some(Interleaved { sources, .. }) = derivation.downcast_ref() {
+        return sources.iter().all(has_centered_columns);
+    }
+    let scaled = derivation.downcast_ref::<ScaledRows>();
     scaled.is_some_and(|scaled| scaled.means.is_some() && scaled.weights.shape() == weights.shape())
 }
 
@@ -109,10 +114,11 @@ fn follows_gemm(graph: &Graph, value: Value) -> bool {
     let mut found = vec![value];
     (0..MOST_NODES).any(|position| {
         let Some(&value) = found.get(position) else { return false };
+        let Node { op, inputs, .. } = &graph[value];
         found.extend(
-            graph[value].inputs.iter().filter(|_| graph[value].op.is_elementwise() || keeps_rows(graph, value)),
+            inputs.iter().filter(|_| op.is_elementwise() || matches!(op, Op::Transpose(_)) || keeps_rows(graph, value)),
         );
-        graph[value].op == Op::MatMul
+        matches!(op, Op::MatMul | Op::Conv { groups: 2.., .. })
     })
 }
 

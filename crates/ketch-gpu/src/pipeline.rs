@@ -2,10 +2,12 @@
 //!
 //! | Pass | Gives | Decides | `inspect --stage` |
 //! |---|---|---|---|
+//! | [`upsampling`] | A graph | Which convolutions of repeated elements become transposed ones | |
 //! | [`weight_range`] | A graph | Which nodes keep float32, since float16 cannot hold their weights | |
 //! | [`spare_channels`] | A graph | Which images get more channels, so that those fill whole chunks | |
 //! | [`merge`] | A graph | Which GEMMs of one operand become a wider one | `merged` |
 //! | [`norm_gains`] | A graph | Which norms' gains join the weights that follow them | |
+//! | [`gates`] | A graph | Which gated layers become one GEMM | |
 //! | [`codes`] | A graph | Which 4-bit weights go to the kernels for those | |
 //! | [`lookups`] | A graph | Which functions of a byte become tables | |
 //! | [`legalize`] | A graph | How to spell the nodes that this GPU has no kernel for | `legalized` |
@@ -23,8 +25,8 @@ use ketch_ir::{Graph, Origin};
 use crate::fuse::FusionText;
 use crate::plan::{Choices, Plan};
 use crate::{
-    Libraries, LowerError, Precision, Settings, codegen, codes, fuse, legalize, lookups, norm_gains, spare_channels,
-    weight_range,
+    Libraries, LowerError, Precision, Settings, codegen, codes, fuse, gates, legalize, lookups, norm_gains,
+    spare_channels, upsampling, weight_range,
 };
 
 /// On a GPU, one wide GEMM is quicker than several small ones.
@@ -34,19 +36,20 @@ pub fn merge(graph: &Graph) -> Result<Graph, LowerError> {
 
 /// The graph that is fused, and the nodes that keep float32 for their weights' sake.
 fn prepared(graph: &Graph, settings: &Settings) -> Result<(Graph, Vec<Origin>), LowerError> {
+    let mut graph = upsampling::fold_into_weights(graph)?;
     let promoted = match settings.precision {
-        Precision::F16 => weight_range::nodes_beyond_float16(graph)?,
+        Precision::F16 => weight_range::nodes_beyond_float16(&graph)?,
         _ => Vec::new(),
     };
-    let mut graph = Cow::Borrowed(graph);
     if !promoted.is_empty() {
         let origins: HashSet<_> = promoted.iter().collect();
         graph.to_mut().keep_fp32(|origin| origins.contains(origin));
     }
     let merged = merge(&*spare_channels::add(&graph, settings)?)?;
     let folded = if settings.folds_norms() { norm_gains::fold(&merged)? } else { Cow::Borrowed(&merged) };
-    let packed =
-        if settings.libraries == Libraries::Always { Cow::Borrowed(&*folded) } else { codes::keep_packed(&folded)? };
+    let has_own_kernels = settings.libraries != Libraries::Always;
+    let gated = if has_own_kernels { gates::interleave(&folded)? } else { Cow::Borrowed(&*folded) };
+    let packed = if has_own_kernels { codes::keep_packed(&gated)? } else { Cow::Borrowed(&*gated) };
     Ok((legalize::legalize(&*lookups::tabulate(&packed)?, settings)?, promoted))
 }
 

@@ -19,7 +19,7 @@ use ketch_ir::{Error, Graph, Result, verify};
 
 pub use exactness::Exactness;
 pub use expand::Abilities;
-pub use matching::Matching;
+pub use matching::{Matching, all as all_of};
 use rewriter::Rule;
 pub use rewriter::{Rewriter, Rewritten, without_dead_code};
 use rules::{affine, attention, concat, masks, norms, simplifier};

@@ -18,9 +18,10 @@ template <u32 LINES, u32 SIZE, u32 PITCH, class Chunk> DEVICE void copy_rows(Ele
 }
 
 struct Feeder {
+    // Past the last query it has that one again, so that no row has values that are not real.
     DEVICE void load_queries(const Arguments& args, const Place& place) {
         copy_rows<TILE_QUERIES, KEY_SIZE, KEY_PITCH>(block_queries(), [&](u32 row, u32 k, bool& real) {
-            return query_chunk(args, place.head, place.first_query + row, k, real &= place.first_query + row < args.queries);
+            return query_chunk(args, place.head, lesser<Offset>(place.first_query + row, args.queries - 1), k, real);
         });
     }
 

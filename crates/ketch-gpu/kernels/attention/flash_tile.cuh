@@ -1,7 +1,8 @@
 // A block of flash attention has WARPS_Q warps with WARP_QUERIES queries each, WARPS_KV times over with each set taking
 // WARP_KEYS of every step's keys. Keys and values are padded to sizes that suit the instruction that multiplies.
 
-#include "attention/scoring.cuh"
+#include "common.cuh"
+#include "config"
 
 constexpr u32 TILE_QUERIES = WARPS_Q * WARP_QUERIES, STEP_KEYS = WARPS_KV * WARP_KEYS;
 // Those warps are the consumers. Any further threads only load, and otherwise the consumers do.
@@ -17,7 +18,7 @@ struct Place {
     DEVICE Place(const Arguments& args) : own_queries(thread_index() / LANES % WARPS_Q * WARP_QUERIES), kv_slice(thread_index() / LANES / WARPS_Q) {
         const Offset down = (args.queries + TILE_QUERIES - 1) / TILE_QUERIES;
         // Under a causal mask the last queries have the most steps, so they start first.
-        if constexpr (KNOWN_STEPS > 0) head = block_x() % args.heads, first_query = (down - 1 - block_x() / args.heads) * TILE_QUERIES;
+        if constexpr (STARTS_WITH_LAST) head = block_x() % args.heads, first_query = (down - 1 - block_x() / args.heads) * TILE_QUERIES;
         else head = block_x() / down, first_query = block_x() % down * TILE_QUERIES;
     }
 };

@@ -2,9 +2,7 @@
 // Each header for MAIN_LOOP defines `sync_consumers` and `attend_to_keys`.
 
 #include FEED
-#include "attention/online_softmax.cuh"
-#include "attention/scores.cuh"
-#include "attention/steps.cuh"
+#include WEIGH
 
 static_assert(PRODUCERS == 0, "every thread has both roles");
 
@@ -23,7 +21,7 @@ DEVICE void add_step(Attender& attender, Sums& sums, const Scores& weights, cons
 
 // It does the PDL wait, and gives each consumer's results to `finish`.
 template <class Finish> DEVICE void attend_to_keys(const Arguments& args, const Place& place, Finish finish) {
-    OnlineSoftmax softmax;
+    Running running;
     wait_for_previous_kernel();
     const Steps steps(args, place);
     Feeder feeder;
@@ -33,9 +31,7 @@ template <class Finish> DEVICE void attend_to_keys(const Arguments& args, const 
     Attender attender(block_queries(), place.own_queries, place.kv_slice * WARP_KEYS);
     NO_UNROLL for (u32 turn = 0; step < steps.count; turn++) {
         const Offset next = steps.from(step + 1);
-        const bool has_bias = steps.has_bias(step);
-        Biases biases(place, step);
-        if (has_bias) biases.fetch(args, place);
+        Weigher weigher(args, place, steps, step);
         feeder.land(args, step, turn);
         fence_shared_for_mma();
         sync_block();
@@ -43,11 +39,10 @@ template <class Finish> DEVICE void attend_to_keys(const Arguments& args, const 
 
         Scores scores;
         attender.score(scores, step_keys(turn), turn == 0);
-        softmax.weigh(scores, biases.apply(args, scores, has_bias));
-        biases.zero_hidden(scores);
-        if (steps.count > 1) softmax.fade_sums();
-        add_step(attender, softmax.sums, scores, step_values(turn));
+        weigher.weigh(args, running, scores);
+        if (steps.count > 1) running.fade_sums();
+        add_step(attender, running.sums, scores, step_values(turn));
         step = next;
     }
-    finish(softmax);
+    finish(running);
 }

@@ -5,9 +5,7 @@
 // If CONSUMER_REGISTERS is not zero, they give up registers to the consumers.
 
 #include FEED
-#include "attention/online_softmax.cuh"
-#include "attention/scores.cuh"
-#include "attention/steps.cuh"
+#include WEIGH
 
 // Each stage has a `full` and an `empty` mbarrier, which lie before the steps' flags.
 constexpr u32 MBARRIERS_OFFSET = FLAGS_OFFSET - 2 * STAGES * 8;
@@ -43,16 +41,10 @@ DEVICE void await_stage(u32 turn) {
     fence_shared_for_mma();
 }
 
-DEVICE void consume_steps(const Arguments& args, const Place& place, const Steps& steps, OnlineSoftmax& softmax) {
+DEVICE void consume_steps(const Arguments& args, const Place& place, const Steps& steps, Running& running) {
     const Attender attender(block_queries(), place.own_queries, place.kv_slice * WARP_KEYS);
     Offset step = steps.from(0);
-    const auto weigh = [&](Scores& scores) {
-        const bool has_bias = steps.has_bias(step);
-        Biases biases(place, step);
-        if (has_bias) biases.fetch(args, place);
-        softmax.weigh(scores, biases.apply(args, scores, has_bias));
-        biases.zero_hidden(scores);
-    };
+    const auto weigh = [&](Scores& scores) { Weigher(args, place, steps, step).weigh(args, running, scores); };
     Weights weights;
     {
         Scores scores;
@@ -69,7 +61,7 @@ DEVICE void consume_steps(const Arguments& args, const Place& place, const Steps
         await_stage(turn + 1);
         await_tensor_cores();
         attender.start_scores(scores, step_keys(turn + 1));
-        attender.start_sums(softmax.sums, weights, step_values(turn));
+        attender.start_sums(running.sums, weights, step_values(turn));
         pass_tensor_cores();
         wgmma_wait<1>(scores.blocks[0]);
         wgmma_pin(scores.blocks[0]);
@@ -77,13 +69,13 @@ DEVICE void consume_steps(const Arguments& args, const Place& place, const Steps
         wgmma_pin(scores.blocks[0]);
         // This never waits. Its loop keeps the assembler from moving the next wait above the softmax.
         mbarrier_wait(full(turn), turn / STAGES % 2);
-        wgmma_wait<0>(softmax.sums.blocks[0]);
+        wgmma_wait<0>(running.sums.blocks[0]);
         if (thread_index() % LANES == 0) mbarrier_arrive(empty(turn));
-        softmax.fade_sums();
+        running.fade_sums();
         weights.narrow(scores);
     }
-    attender.start_sums(softmax.sums, weights, step_values(turn));
-    wgmma_wait<0>(softmax.sums.blocks[0]);
+    attender.start_sums(running.sums, weights, step_values(turn));
+    wgmma_wait<0>(running.sums.blocks[0]);
     if (warpgroup() == 0) await_tensor_cores();
 }
 
@@ -97,8 +89,8 @@ template <class Finish> DEVICE void attend_to_keys(const Arguments& args, const 
         load_steps(args, place, steps);
     } else {
         if constexpr (CONSUMER_REGISTERS > 0) acquire_registers<CONSUMER_REGISTERS>();
-        OnlineSoftmax softmax;
-        consume_steps(args, place, steps, softmax);
-        finish(softmax);
+        Running running;
+        consume_steps(args, place, steps, running);
+        finish(running);
     }
 }

@@ -1,9 +1,11 @@
 // An online softmax over keys that come a step at a time, in the accumulators that ATTEND lays out.
 
-#include ATTEND
+#include "attention/partial_rows.cuh"
 
-// A row of partial results ends with its largest score and its sum of weights.
-constexpr u32 PARTIAL_PITCH = PADDED_VALUE_SIZE + 8, PARTIAL_BYTES = WARPS_KV * TILE_QUERIES * PARTIAL_PITCH * sizeof(float);
+// Operands of 16 bits have a far larger error than the hardware's functions.
+constexpr bool APPROXIMATES = IS_HALF<Element> && PLANES == 1;
+// Beside that error, a peak up to this size may be multiplied by LOG2_E before it is subtracted.
+constexpr float MODEST_PEAK = 256;
 
 template <class Combine> DEVICE float across_row(float value, Combine combine) {
     UNROLL for (u32 apart = 1; apart < ROW_PARTS; apart *= 2) value = combine(value, shuffle_xor(value, apart * ROW_PART_STEP));
@@ -36,7 +38,9 @@ struct OnlineSoftmax {
             peaks[row] = peak;
         }
         // A bias can be so large that only this order leaves the difference.
-        if (are_scaled) UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
+        bool are_modest = APPROXIMATES;
+        EACH(OWN_ROWS) are_modest &= fabsf(bases[e]) <= MODEST_PEAK;
+        if (are_scaled && !are_modest) UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
             EACH(Scores::COUNT) scores.at(row, e) -= bases[row];
             bases[row] = 0;
         }
@@ -51,27 +55,22 @@ struct OnlineSoftmax {
         UNROLL for (u32 row = 0; row < OWN_ROWS; row++) EACH(Sums::COUNT) sums.at(row, e) *= fades[row];
     }
 
-    DEVICE void deposit(float* partial) {
+    // A row of partial results ends with its largest score and its sum of weights.
+    DEVICE void deposit(const Place& place) {
+        deposit_sums(place, sums);
         UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
-            float* to = partial + query_of(row) * PARTIAL_PITCH;
-            UNROLL for (u32 first = 0; first < Sums::COUNT; first += Sums::RUN) {
-                float run[Sums::RUN];
-                EACH(Sums::RUN) run[e] = sums.at(row, first + e);
-                store_pack<Sums::RUN>(to + Sums::column(first) + row_part() * Sums::RUN, run);
-            }
             const float facts[2] = {peaks[row], across_row(totals[row], [](float a, float b) { return a + b; })};
-            if (row_part() == 0) store_pack<2>(to + PADDED_VALUE_SIZE, facts);
+            if (row_part() == 0) store_pack<2>(own_partial_row(place, row) + PADDED_VALUE_SIZE, facts);
         }
     }
 };
 
 // Joins the partial results of the warps that shared a query's keys, and returns the sum of their weights.
 DEVICE float join(float (&values)[WIDTH], const float* row, u32 column) {
-    constexpr u32 APART = TILE_QUERIES * PARTIAL_PITCH;
     float peak = MINUS_INFINITY, total = 0;
-    EACH(WARPS_KV) peak = fmaxf(peak, row[e * APART + PADDED_VALUE_SIZE]);
+    EACH(WARPS_KV) peak = fmaxf(peak, row[e * PARTIAL_SLICE + PADDED_VALUE_SIZE]);
     EACH(WIDTH) values[e] = 0;
-    UNROLL for (u32 kv_slice = 0; kv_slice < WARPS_KV; kv_slice++, row += APART) {
+    UNROLL for (u32 kv_slice = 0; kv_slice < WARPS_KV; kv_slice++, row += PARTIAL_SLICE) {
         const float fade = fast_exp2((row[PADDED_VALUE_SIZE] - finite_peak(peak)) * LOG2_E);
         Pack<float, WIDTH> sums;
         sums.load<WIDTH>(row + column, true);

@@ -1,35 +1,20 @@
-// Turns a step's dot products into scores. A lane counts its keys in order, which is not that of its scores if it SHUFFLES_KEYS.
+// Turns a step's dot products into scores.
 
-#include ATTEND
+#include "attention/lane_keys.cuh"
+#include "attention/online_softmax.cuh"
+#include "attention/summary_cells.cuh"
 
-// A lane's keys come in runs of this many neighbours.
-constexpr u32 KEY_RUN = SHUFFLES_KEYS ? 4 * Scores::RUN : Scores::RUN;
-
-// Operands of 16 bits have a far larger error than the hardware's functions.
-constexpr bool APPROXIMATES = IS_HALF<Element> && PLANES == 1;
-
-static_assert(KEY_RUN % BIAS_WIDTH == 0, "a vector of biases is one lane's");
 static_assert(!SCALES_LATE || !(CAPPED || FLOORED), "a cap and a floor follow the scale");
-
-// How far a key lies past the lane's first, and which of the lane's scores it has.
-DEVICE u32 key_offset(u32 number) { return SHUFFLES_KEYS ? number / KEY_RUN * BAND + number % KEY_RUN : Scores::column(number); }
-DEVICE u32 score_of(u32 number) {
-    return SHUFFLES_KEYS ? (number / KEY_RUN * 4 + number % 8 / 2) * Scores::RUN + number % KEY_RUN / 8 * 2 + number % 2 : number;
-}
-
-template <class Visit> DEVICE void each_score(Scores& scores, Visit visit) {
-    UNROLL for (u32 row = 0; row < OWN_ROWS; row++) EACH(Scores::COUNT) visit(scores.at(row, score_of(e)), row, e);
-}
 
 // What a lane adds to one step's dot products.
 struct Biases {
     static constexpr u32 VECTORS = Scores::COUNT / BIAS_WIDTH;
-    Offset step, first_key;
+    Offset first_key;
     Bias vectors[OWN_ROWS][VECTORS];
     // A bit for each weight that is to be zeroed, which spares the vectors' registers during the softmax.
     u32 hidden[OWN_ROWS][(Scores::COUNT + 31) / 32] = {};
 
-    DEVICE Biases(const Place& place, Offset step) : step(step), first_key(step * STEP_KEYS + place.kv_slice * WARP_KEYS + row_part() * KEY_RUN) {}
+    DEVICE Biases(const Place& place, Offset step) : first_key(first_key_of_lane(place, step)) {}
 
     // Past the edges it loads the first bias again, which spares a branch.
     DEVICE void fetch(const Arguments& args, const Place& place) {
@@ -41,16 +26,9 @@ struct Biases {
         }
     }
 
-    // Follows `fetch` if the step `has_bias`. Returns whether the scores have been scaled.
-    DEVICE bool apply(const Arguments& args, Scores& scores, bool has_bias) {
-        if constexpr (BIASED) {
-            if (has_bias) each_score(scores, [&](float& score, u32 row, u32 number) { score = biased(args, score, vectors[row][number / BIAS_WIDTH], row, number); });
-        }
-        if (!SCALES_LATE && !has_bias) each_score(scores, [](float& score, u32, u32) { score = scaled(score, APPROXIMATES); });
-        if (FLOORED) each_score(scores, [](float& score, u32, u32) { score = floored(score); });
-        if (args.keys % STEP_KEYS != 0 && (step + 1) * STEP_KEYS > args.keys)
-            each_score(scores, [&](float& score, u32, u32 number) { score = first_key + key_offset(number) < args.keys ? score : MINUS_INFINITY; });
-        return has_bias || !SCALES_LATE;
+    // Follows `fetch`, and also scales the dot products.
+    DEVICE void add(const Arguments& args, Scores& scores) {
+        if constexpr (BIASED) each_score(scores, [&](float& score, u32 row, u32 number) { score = biased(args, score, vectors[row][number / BIAS_WIDTH], row, number); });
     }
 
     // Follows the softmax, whose totals keep the weights that this takes away.
@@ -69,3 +47,27 @@ struct Biases {
         return is_masked || is_replaced ? values[e] : scaled(product, APPROXIMATES) + values[e];
     }
 };
+
+// In a step whose bias only hides keys, the summary's bits stand for it. They take far fewer loads and instructions.
+DEVICE void punch_holes(const Arguments& args, const Place& place, Offset step, Scores& scores) {
+    constexpr u32 WORDS = (WARP_KEYS + 31) / 32;
+    const Offset first_key = first_key_of_lane(place, step), count = CELL_WORDS * cells_of(args.keys);
+    u32 words[OWN_ROWS][WORDS] = {};
+    // Past the edges it loads the last query's or the last word again.
+    if constexpr (KNOWN_STEPS > 0) UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
+        const Offset query = lesser<Offset>(place.first_query + place.own_queries + query_of(row), args.summary_queries - 1);
+        const u32* own = args.changes + (place.head / args.summary_heads * args.summary_queries + query) * count;
+        EACH(WORDS) words[row][e] = own[args.keys % STEP_KEYS == 0 ? first_key / 32 + e : lesser<Offset>(first_key / 32 + e, count - 1)] >> first_key % 32;
+    }
+    each_score(scores, [&](float& score, u32 row, u32 number) {
+        score = words[row][key_offset(number) / 32] & 1u << key_offset(number) % 32 ? MINUS_INFINITY : score;
+    });
+}
+
+// Raises the scores to any floor, and hides the keys past the last.
+DEVICE void bound_scores(const Arguments& args, const Place& place, Offset step, Scores& scores) {
+    const Offset first_key = first_key_of_lane(place, step);
+    if (FLOORED) each_score(scores, [](float& score, u32, u32) { score = floored(score); });
+    if (args.keys % STEP_KEYS != 0 && (step + 1) * STEP_KEYS > args.keys)
+        each_score(scores, [&](float& score, u32, u32 number) { score = first_key + key_offset(number) < args.keys ? score : MINUS_INFINITY; });
+}

@@ -1,8 +1,9 @@
-// Which steps of keys a block takes, and in which of them it needs the bias.
+// Which steps of keys a block takes, and what it needs of the bias in each.
 //
 // With a summary, it knows that of the first KNOWN_STEPS. It skips a step only where the result is the same without it:
 // every operand is finite, and no dot product can lift a score in it near to its query's highest. So a mask may hide by
-// any low number, and a query that sees no key still averages the values.
+// any low number, and a query that sees no key still averages the values. The same holds for the single scores that it
+// takes to be holes.
 
 #include "attention/flash_tile.cuh"
 #include "attention/summary_cells.cuh"
@@ -10,10 +11,13 @@
 // A score that lies this far below its query's highest has a weight of zero in float32.
 constexpr float VANISHING = 128;
 // A step's flags. They lie last in shared memory.
-constexpr u32 IS_SEEN = 1, HAS_BIAS = 2, FLAGS_OFFSET = SHARED_BYTES - KNOWN_STEPS;
+constexpr u32 IS_SEEN = 1, HAS_BIAS = 2, HAS_HOLES = 4, FLAGS_OFFSET = SHARED_BYTES - KNOWN_STEPS;
 
 static_assert(BIASED || KNOWN_STEPS == 0, "a summary is of a bias");
 static_assert(TILE_QUERIES <= CELL_QUERIES * CELL_QUERIES, "a step has a lane for each of the block's strips");
+
+// What the bias does in a step: nothing, no more than hide some keys, or anything.
+enum class Masking { None, Holes, Bias };
 
 struct Steps {
     Offset count;
@@ -41,7 +45,11 @@ struct Steps {
         return step;
     }
 
-    DEVICE bool has_bias(Offset step) const { return BIASED && (KNOWN_STEPS == 0 || flags(step) & HAS_BIAS); }
+    DEVICE Masking masking(Offset step) const {
+        if constexpr (KNOWN_STEPS == 0) return BIASED ? Masking::Bias : Masking::None;
+        const u32 own = flags(step);
+        return own & HAS_BIAS ? Masking::Bias : own & HAS_HOLES ? Masking::Holes : Masking::None;
+    }
 
     // The shuffle shows the compiler that a warp's lanes agree.
     static DEVICE u32 flags(Offset step) { return shuffle_bits(step < KNOWN_STEPS ? shared_memory()[FLAGS_OFFSET + step] : IS_SEEN | HAS_BIAS, 0); }
@@ -61,11 +69,12 @@ struct Steps {
     static DEVICE u32 flags_in_strip(const Arguments& args, Offset strip, Offset step, float reach) {
         const Offset cells = cells_of(args.keys);
         const float floor = args.summary[place_of_cell(args.keys, strip, cells)];
+        const auto vanishes = [&](float bias) { return floor - floored(bias) > reach + VANISHING; };
         u32 flags = 0;
         EACH((STEP_KEYS + CELL_KEYS - 1) / CELL_KEYS) {
             Pack<float, 2> cell;
             cell.load<2>(args.summary + place_of_cell(args.keys, strip, lesser<Offset>(step * STEP_KEYS / CELL_KEYS + e, cells - 1)), true);
-            flags |= (floor - floored(cell[0]) > reach + VANISHING ? 0 : IS_SEEN) | (cell[1] != 0 ? HAS_BIAS : 0);
+            flags |= (vanishes(cell[0]) ? 0 : IS_SEEN) | (cell[1] == MINUS_INFINITY ? 0 : vanishes(cell[1]) ? HAS_HOLES : HAS_BIAS);
         }
         return flags;
     }

@@ -1,12 +1,14 @@
 // A summary of attention's bias, which `attention/summary.cu` makes once for all the heads and layers that share it.
 //
 // The bias is cut into strips of CELL_QUERIES queries, and those into cells of CELL_KEYS keys. Each strip has a pair of
-// floats for each cell: its highest bias, and whether it changes any score. One more pair starts with the strip's floor, which
-// each of its queries' highest bias reaches. `src/codegen/attention/summary.rs` has the same numbers.
+// floats for each cell: its highest bias, and its highest among those that change a score. The second is minus infinity only
+// if there are none. One more pair starts with the strip's floor, which each of its queries' highest bias reaches.
+// Beside that, each query has a bit for each key, which is set where the score changes.
+// `src/codegen/attention/summary.rs` has the same numbers.
 
 #include "common.cuh"
 
-constexpr u32 CELL_QUERIES = 16, CELL_KEYS = 64;
+constexpr u32 CELL_QUERIES = 16, CELL_KEYS = 64, CELL_WORDS = CELL_KEYS / 32;
 // The blocks of `attention/prepare.cu`, each of which gives one float.
 constexpr u32 MAGNITUDES = 384;
 

@@ -3,16 +3,13 @@
 use ketch_ir::{Dim, Op, Pool, Reduce, Shape, Tensor, Window};
 
 use super::Codegen;
+use super::gemm::row_norm::{member_coordinates, moments_of_parts};
 use super::gemm::window_position;
 use crate::cost::depthwise::{DepthwiseProblem, StripTile};
 use crate::emit::{Combiner, Functor, Geometry, KernelBuilder, Type, combiner, identity, kernel_config};
 use crate::fuse::Group;
 use crate::index::{Index, Within};
 use crate::plan::{Cost, Step};
-
-/// A longer window, or a shorter row of results, is better shared among a team of threads.
-const MOST_LINES: usize = 64;
-const SHORTEST_ROW: i64 = 4;
 
 kernel_config! {
     /// For `depthwise.cu`, which explains the names.
@@ -38,6 +35,7 @@ kernel_config! {
         input: Functor,
         weight: Option<Functor>,
         result: Functor,
+        moments: Option<Functor>,
     }
 }
 
@@ -56,9 +54,12 @@ impl Codegen<'_> {
         let Some(sliding) = self.sliding(group) else { return Vec::new() };
         let mut tiles = sliding.problem.tiles(&settings);
         // With so few results that each gets a thread, `reduce.cu` does better by sharing out their taps too.
-        if tiles.first().is_none_or(|best| best.strip * best.width == 1) {
+        if tiles.first().is_none_or(|best| best.strip * best.width == 1 && !sliding.problem.is_measured) {
             return Vec::new();
         }
+        // A norm's readers count on the parts in which the first tile leaves its moments.
+        let parts = sliding.problem.slabs(&tiles[0]);
+        tiles.retain(|tile| !sliding.problem.is_measured || sliding.problem.slabs(tile) == parts);
         tiles.truncate(self.wanted);
         let taps = Shape::of(&sliding.window.size).count();
         let copies = self.copies_for_window(node.inputs[0], &taps);
@@ -79,23 +80,15 @@ impl Codegen<'_> {
         Self: 'a,
     {
         let node = &self.graph[group.root];
-        let (x, shape) = (node.inputs[0], &node.ty.shape);
-        let channels = shape[1].as_fixed().filter(|_| self.graph.shape(x)[1] == shape[1])? as usize;
-        let (window, reduce, weighted) = match &node.op {
-            Op::Conv { window, groups: groups @ 2.. } => (window, Reduce::Sum, channels / groups),
-            Op::Pool(pool, window) => (window, if *pool == Pool::Max { Reduce::Max } else { Reduce::Sum }, 0),
+        let (window, reduce) = match &node.op {
+            Op::Pool(Pool::Max, window) => (window, Reduce::Max),
+            Op::Conv { window, .. } | Op::Pool(_, window) => (window, Reduce::Sum),
             _ => return None,
         };
-        let ((&taps, others), length) = (window.size.split_last()?, shape.last()?.clone());
-        let (lines, stride, spacing) =
-            (others.iter().product(), window.strides[others.len()], window.dilations[others.len()]);
-        let overlaps = stride < taps && (stride == 1 || spacing == 1) && length.hint() >= SHORTEST_ROW;
-        let suits = overlaps && lines <= MOST_LINES && matches!(weighted, 0 | 1 | 2 | 4) && node.ty.dtype.bytes() <= 4;
-        let rows = &shape[0] * shape[2..shape.len() - 1].iter().product::<Dim>();
-        let element_bytes = self.memory.storage_type(x).bytes();
+        let is_measured = self.memory.fusion.folded_norms.measured_in(group).is_some();
         let problem =
-            DepthwiseProblem { rows, length, channels, weighted, lines, taps, stride, spacing, element_bytes };
-        suits.then_some(Sliding { group, window, reduce, problem })
+            DepthwiseProblem::of(self.graph, group.root, self.memory.storage_type(node.inputs[0]), is_measured)?;
+        Some(Sliding { group, window, reduce, problem })
     }
 }
 
@@ -132,7 +125,12 @@ impl Sliding<'_> {
             fused.into_operand(&["line", "tap", "member", "vector"], vec![weight])
         });
         row.push(Index::coordinate("position", &problem.length));
+        let moments = kernel.memory.fusion.folded_norms.measured_in(group).map(|rows| {
+            let at = member_coordinates(graph, group, rows, row.clone());
+            moments_of_parts(kernel, &["row", "position", "vector"], (rows, &at), problem.slabs(tile))
+        });
         DepthwiseConfig {
+            moments,
             number: Type::Computed(dtype),
             identity: identity(*reduce, dtype),
             combine_terms: Combiner(combiner(*reduce), dtype),

@@ -8,6 +8,7 @@ pub mod gemm;
 mod kv_append;
 mod large_norm;
 mod library;
+mod mlp;
 mod nms;
 mod normalize;
 mod range_check;
@@ -98,7 +99,7 @@ struct Codegen<'g> {
     /// The copies that have been materialized, by their type and innermost axis.
     copies: HashMap<(Value, DType, usize), Place>,
     /// The summaries that have been made of attention's masks.
-    summaries: HashMap<&'g [Value], Region>,
+    summaries: HashMap<&'g [Value], [Region; 2]>,
 }
 
 impl<'g> Codegen<'g> {
@@ -106,6 +107,7 @@ impl<'g> Codegen<'g> {
     fn group(&mut self, group: &Group) -> Result<Vec<Step>> {
         let node = &self.graph[group.root];
         Ok(match &node.op {
+            _ if let Some(hidden) = self.memory.fusion.mlps.hidden_layer(group.root) => self.mlp(hidden, group)?,
             Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } => self.gemm(group),
             &Op::Attention { scoring, mask: None }
                 if attention::simt::suits(self.graph, &node.inputs, &self.memory.settings.for_node(node)) =>

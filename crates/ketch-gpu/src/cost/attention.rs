@@ -4,7 +4,8 @@ use std::fmt;
 
 use ketch_ir::{Dim, Graph, Value};
 
-use super::gemm_tile::{Instruction, MBARRIER_BYTES, Method};
+use super::gemm_tile::{GemmProblem, Instruction, MBARRIER_BYTES, Method};
+use super::mask_band::MaskBand;
 use crate::settings::Settings;
 
 /// Warps along the queries and along the keys.
@@ -23,6 +24,9 @@ const START: f64 = 2280.0;
 const MMA_TIME: f64 = 1.423;
 /// For each score.
 const SCORE: f64 = 0.169;
+/// That is so many instructions. An activation has its own, and some for narrowing its result and watching the range.
+const SOFTMAX_INSTRUCTIONS: f64 = 5.4;
+const NARROWING: f64 = 2.5;
 /// And for its bias, unless a summary spares most of those. For so few keys, they arrive during the start.
 const BIAS: f64 = 0.4;
 const FEW_KEYS: i64 = 128;
@@ -33,6 +37,10 @@ const CACHE: f64 = 0.0558;
 // For each step.
 const STEP: f64 = 115.0;
 const WARPGROUP_STEP: f64 = 120.0;
+/// For each wave: reading a summary, and the steps at a mask's edge.
+const SUMMARIZED_START: f64 = 3000.0;
+/// The share of an MLP's time that is left where other blocks on its multiprocessor multiply during its activation.
+const SHARED_MLP_TIME: f64 = 0.74;
 /// For each partial result.
 const JOIN: f64 = 0.0511;
 /// How much longer a warp takes with no other to fill its waits.
@@ -79,7 +87,7 @@ pub struct FlashTile {
     is_overlapped: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct AttentionSizes {
     pub heads: Dim,
     pub queries: Dim,
@@ -89,6 +97,10 @@ pub struct AttentionSizes {
     pub is_biased: bool,
     /// Whether the bias has a summary, by which a block skips steps.
     pub is_summarized: bool,
+    /// The keys that are then expected to be left.
+    pub band: Option<MaskBand>,
+    /// If it is an MLP, roughly the instructions that each hidden element takes in place of the softmax.
+    pub activation: Option<usize>,
 }
 
 impl FlashTile {
@@ -219,8 +231,9 @@ impl FlashTile {
             Instruction::Mma => (4.0 * MMA_TIME / settings.mma().f16_rate, FRAGMENT * self.planes() as f64, STEP),
             Instruction::Wgmma => (4.0 / settings.gpu.f16_rate(), 0.0, WARPGROUP_STEP),
         };
+        let weighing = sizes.activation.map_or(1.0, |own| (own as f64 + NARROWING) / SOFTMAX_INSTRUCTIONS);
         let (products, score, feed, halves) = match self.method {
-            Method::Direct => (1.0, SCORE, COPY, 1.0),
+            Method::Direct => (1.0, SCORE * weighing, COPY, 1.0),
             Method::Split => (3.0, SCORE + SPLIT_SCORE, SPLIT_FEED, 2.0),
             Method::Simt => (1.0, SCORE, FEED, 2.0),
         };
@@ -229,15 +242,52 @@ impl FlashTile {
             + keys * size * (fragment + feed / self.warps_q as f64)
             + fixed * if self.has_one_stage { 1.5 } else { 1.0 };
         let loads = CACHE * halves * average * self.warps_kv as f64 * keys * size;
-        let ends = START * waves + JOIN * warps * queries * value_size;
-        let cycles = if self.is_overlapped {
-            let step = queries * keys * (OVERLAPPED_WGMMA_TIME * pace * size + OVERLAPPED_SCORE + bias) + fixed;
+        let ends = (START + if sizes.is_summarized { SUMMARIZED_START } else { 0.0 }) * waves
+            + JOIN * warps * queries * value_size;
+        let (each_step, ends) = if self.is_overlapped {
+            let step =
+                queries * keys * (OVERLAPPED_WGMMA_TIME * pace * size + OVERLAPPED_SCORE * weighing + bias) + fixed;
             let busy = step * (warps / 4.0).max(OVERLAPPED_ALONE * waves);
-            steps * busy.max(loads) + ends + OVERLAPPED_START * waves
+            (busy.max(loads), ends + OVERLAPPED_START * waves)
         } else {
-            steps * (step * (warps / 4.0).max(ALONE * waves) + loads) + ends
+            (step * (warps / 4.0).max(ALONE * waves) + loads, ends)
         };
+        let cycles = match sizes.band {
+            Some(band) => self.of_busiest_place(sizes, settings, band, [each_step / waves, ends / waves]),
+            None => steps * each_step + ends,
+        };
+        let is_shared_mlp = sizes.activation.is_some() && self.blocks_at_once(sizes, settings) > 1;
+        let cycles = cycles * if is_shared_mlp { SHARED_MLP_TIME } else { 1.0 };
         LAUNCH_MICROSECONDS + settings.microseconds(cycles)
+    }
+
+    /// The cycles of the blocks that follow each other in one place, given those of one's step and of its ends.
+    ///
+    /// The longest blocks start first, and a place that is free takes the next. So the waves fill the places to and fro.
+    fn of_busiest_place(
+        &self,
+        sizes: &AttentionSizes,
+        settings: &Settings,
+        band: MaskBand,
+        [step, ends]: [f64; 2],
+    ) -> f64 {
+        let [heads, queries, keys] = [&sizes.heads, &sizes.queries, &sizes.keys].map(|size| size.hint() as usize);
+        let (tile_queries, step_keys) = (self.warps_q * self.warp_queries, self.warps_kv * self.warp_keys);
+        let (down, places) =
+            (queries.div_ceil(tile_queries), settings.multiprocessors() * self.blocks_at_once(sizes, settings));
+        let of_block = |block: usize| {
+            let first = (down - 1 - block / heads) * tile_queries + keys;
+            let (start, end) = (
+                first.saturating_sub(queries + band.behind),
+                (first + tile_queries + band.ahead).saturating_sub(queries),
+            );
+            ends + step * (end.min(keys).div_ceil(step_keys) - start / step_keys) as f64
+        };
+        let of_place = |place: usize| {
+            let blocks = (0..).map(|wave| wave * places + if wave % 2 == 0 { place } else { places - 1 - place });
+            blocks.take_while(|&block| block < heads * down).map(of_block).sum::<f64>()
+        };
+        [0, places / 2, places - 1].map(of_place).into_iter().fold(0.0, f64::max)
     }
 }
 
@@ -252,7 +302,24 @@ impl AttentionSizes {
             value_size: values[3].pin() as usize,
             is_biased: inputs.len() > 3,
             is_summarized: false,
+            band: None,
+            activation: None,
         }
+    }
+
+    /// The time of the quickest tile, which is infinite if none fits.
+    pub fn microseconds(&self, settings: &Settings, methods: &[Method]) -> f64 {
+        self.tiles(settings, methods).first().map_or(f64::INFINITY, |tile| tile.microseconds(self, settings))
+    }
+
+    /// The time of two GEMMs and a softmax, with the scores in memory.
+    pub fn microseconds_apart(&self, settings: &Settings, methods: &[Method]) -> f64 {
+        let [heads, queries, keys] = [&self.heads, &self.queries, &self.keys].map(|size| size.hint() as usize);
+        let gemm =
+            |method, n, k| GemmProblem::of_activations(method, [heads, queries, n, k]).best_tiles(settings, 1)[0].1;
+        let both = |&method: &Method| gemm(method, keys, self.key_size) + gemm(method, self.value_size, keys);
+        let softmax = settings.streaming_microseconds((2 * size_of::<f32>() * heads * queries * keys) as f64);
+        softmax + methods.iter().map(both).fold(f64::INFINITY, f64::min)
     }
 
     /// The configurations of these methods that fit this GPU, the one expected to be quickest first.
@@ -278,7 +345,7 @@ impl AttentionSizes {
                         && warps_q * warps_kv <= 12
                         && warp_keys >= 64;
                     let steps = self.keys.ceil_div(warps_kv * warp_keys).hint();
-                    if can_overlap && gpu.has_tma && steps >= FEWEST_OVERLAPPED_STEPS {
+                    if can_overlap && gpu.has_tma && (steps >= FEWEST_OVERLAPPED_STEPS || self.activation.is_some()) {
                         tiles.push(FlashTile { is_overlapped: true, ..tile });
                     }
                     let has_choice = method != Method::Direct && !tile.takes_one_step(self);

@@ -2,10 +2,15 @@
 
 use std::fmt;
 
-use ketch_ir::Dim;
+use ketch_ir::{DType, Dim, Graph, Op, Value};
 
 use crate::settings::Settings;
 
+/// A longer window, or a shorter row of results, is better shared among a team of threads.
+const MOST_LINES: usize = 64;
+const SHORTEST_ROW: i64 = 4;
+/// The GEMM after a folded norm loads the moments of each slab in a row.
+const MOST_MEASURED_SLABS: usize = 48;
 const WIDTHS: [usize; 4] = [1, 2, 4, 8];
 const STRIPS: [usize; 7] = [1, 2, 3, 4, 5, 7, 8];
 /// The most vectors in a slab, and the most rows that share one.
@@ -55,6 +60,8 @@ pub struct DepthwiseProblem {
     pub spacing: usize,
     /// The size of the image's elements in memory.
     pub element_bytes: usize,
+    /// Whether each slab stores its moments, for a folded norm.
+    pub is_measured: bool,
 }
 
 /// A thread's share of the work.
@@ -67,10 +74,44 @@ pub struct StripTile {
 }
 
 impl DepthwiseProblem {
+    /// That of a convolution or a pool whose image is stored in this type, if the kernel suits it.
+    pub fn of(graph: &Graph, value: Value, image: DType, is_measured: bool) -> Option<Self> {
+        let (node, shape) = (&graph[value], graph.shape(value));
+        let (Op::Conv { window, groups: 2.. } | Op::Pool(_, window)) = &node.op else { return None };
+        let channels = shape[1].as_fixed().filter(|_| graph.shape(node.inputs[0])[1] == shape[1])? as usize;
+        let weighted = if let Op::Conv { groups, .. } = node.op { channels / groups } else { 0 };
+        let ((&taps, others), length) = (window.size.split_last()?, shape.last()?.clone());
+        let (lines, stride, spacing) =
+            (others.iter().product(), window.strides[others.len()], window.dilations[others.len()]);
+        let overlaps = stride < taps && (stride == 1 || spacing == 1) && length.hint() >= SHORTEST_ROW;
+        let suits = overlaps && lines <= MOST_LINES && matches!(weighted, 0 | 1 | 2 | 4) && node.ty.dtype.bytes() <= 4;
+        let (rows, element_bytes) = (&shape[0] * shape[2..shape.len() - 1].iter().product::<Dim>(), image.bytes());
+        suits.then_some(Self {
+            rows,
+            length,
+            channels,
+            weighted,
+            lines,
+            taps,
+            stride,
+            spacing,
+            element_bytes,
+            is_measured,
+        })
+    }
+
     /// The vectors in a slab. If none of a useful size divides the channels, all of them are one.
     pub fn across(&self, tile: &StripTile) -> usize {
         let vectors = self.channels / tile.width;
+        if self.is_measured {
+            return MOST_ACROSS.min(1 << vectors.trailing_zeros());
+        }
         (MOST_ACROSS / 2..=MOST_ACROSS).rev().find(|&across| vectors.is_multiple_of(across)).unwrap_or(vectors)
+    }
+
+    /// The slabs that the channels make.
+    pub fn slabs(&self, tile: &StripTile) -> usize {
+        self.channels / tile.width / self.across(tile)
     }
 
     /// The rows that share a slab.
@@ -126,7 +167,9 @@ impl DepthwiseProblem {
         let widening = if self.element_bytes < 4 { width } else { 0.0 };
         let looping = if tile.held_lines < self.lines { LOOP } else { 0.0 };
         let line = span * (LOAD + widening) + weights * WEIGHT_LOAD + self.products(tile) as f64 + looping;
-        let instructions = START + lines * line + tile.strip as f64 * (STORE + EPILOGUE * width);
+        // An addition and a multiply-add for each element, and two shuffles and additions for each halving of the slab.
+        let measuring = if self.is_measured { 2.0 * width + 4.0 * f64::from(self.across(tile).ilog2()) } else { 0.0 };
+        let instructions = START + lines * line + tile.strip as f64 * (STORE + EPILOGUE * width + measuring);
         // Each slab in a warp has lines of L1 of its own.
         let slabs = settings.gpu.lanes.div_ceil(self.across(tile));
         let line_loads = L1_IMAGE * span * self.words(tile).max(slabs) as f64 + L1_WEIGHT * weights * width;
@@ -154,6 +197,7 @@ impl DepthwiseProblem {
             // The limits of a GEMM's computed operand hold here too, since each load has a mask.
             let masks = tile.held_lines * self.span(tile) * settings.gpu.lanes;
             is_short
+                && (!self.is_measured || self.slabs(tile) <= MOST_MEASURED_SLABS)
                 && masks <= settings.gpu.compiler.mask_bits
                 && self.registers(tile) <= settings.gpu.registers_for(tile.threads).min(200)
         });

@@ -92,9 +92,14 @@ const WARP_SPECIALIZED_SHAPES: &[([usize; 5], usize)] = &[
     ([128, 96, 8, 1, 1], 128),
     ([128, 128, 8, 1, 1], 128),
     ([128, 128, 8, 1, 1], 256),
+    ([128, 160, 8, 1, 1], 128),
     ([128, 192, 8, 1, 1], 128),
+    ([128, 224, 8, 1, 1], 128),
     ([128, 256, 8, 1, 1], 128),
+    ([192, 96, 12, 1, 1], 128),
     ([192, 128, 12, 1, 1], 128),
+    ([192, 160, 12, 1, 1], 128),
+    ([192, 192, 12, 1, 1], 128),
     ([256, 64, 16, 1, 1], 256),
 ];
 /// What halos add to `MMA_SHAPES`. Their A is cheap, so it is the weights that a tall tile saves.
@@ -253,15 +258,15 @@ impl GemmProblem {
         let pairs: Vec<_> =
             tiles.iter().filter(can_multicast).map(|&tile| TileConfig { multicast: true, ..tile }).collect();
         tiles.extend(pairs);
-        let can_defer = |tile: &&TileConfig| {
-            // Only producers that have TMA do all their work can spare the registers.
-            let is_plain = tile.uses_tma(self) && self.has_weights && self.transforms[0].is_none();
-            let has_registers =
-                is_plain && self.method == Method::Direct && !tile.flushes && tile.shifted_registers(self).is_some();
+        let can_defer = |tile: &TileConfig| {
+            let has_registers = tile.leaves_loading_to_tma(self)
+                && tile.consumers() == 256
+                && !tile.flushes
+                && tile.shifted_registers(self).is_some();
             has_registers && k_tiles >= 4 && tile.persistent_clusters(self, settings).is_some()
         };
         let deferring: Vec<_> =
-            tiles.iter().filter(can_defer).map(|&tile| TileConfig { deferring: true, ..tile }).collect();
+            tiles.iter().map(|&tile| TileConfig { deferring: true, ..tile }).filter(can_defer).collect();
         [tiles, deferring].concat()
     }
 

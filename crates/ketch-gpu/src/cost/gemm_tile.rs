@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use ketch_ir::{Graph, Op, Unary, Value};
 use serde::{Deserialize, Serialize};
 
 use super::halo::HaloSizes;
@@ -9,7 +10,7 @@ use crate::settings::Settings;
 use crate::weights::K_TILE_ROW_BYTES;
 
 /// What the choice of a tile depends on.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GemmProblem {
     pub method: Method,
     pub batch: usize,
@@ -44,9 +45,10 @@ pub struct GemmProblem {
 }
 
 /// How the operands in shared memory are multiplied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Method {
     /// Tensor cores take their narrow floats or their bytes as they are.
+    #[default]
     Direct,
     /// Their floats are split for tensor cores.
     Split,
@@ -68,6 +70,12 @@ pub struct Transform {
 }
 
 impl GemmProblem {
+    /// A batch of M by N by K, whose operands are floats that can be copied.
+    pub fn of_activations(method: Method, [batch, m, n, k]: [usize; 4]) -> Self {
+        let k_tiles = (k * if method == Method::Direct { 2 } else { 4 }).div_ceil(K_TILE_ROW_BYTES);
+        Self { method, batch, m, n, k_tiles, ..Self::default() }
+    }
+
     /// The bytes of one line in a K tile, for A and for B.
     pub fn row_bytes(&self) -> [usize; 2] {
         let [a, b] =
@@ -145,6 +153,14 @@ impl TileConfig {
     /// Whether TMA brings A.
     pub fn uses_tma(&self, problem: &GemmProblem) -> bool {
         self.producers > 0 && problem.a_suits_tma
+    }
+
+    /// Whether it brings both operands, just as tensor cores take them, so that the producers need few registers.
+    pub fn leaves_loading_to_tma(&self, problem: &GemmProblem) -> bool {
+        self.uses_tma(problem)
+            && problem.has_weights
+            && problem.transforms[0].is_none()
+            && problem.method == Method::Direct
     }
 
     /// The blocks in a cluster.
@@ -264,7 +280,7 @@ impl TileConfig {
             if problem.halo.is_some() {
                 return held + 64 <= room;
             }
-            return held == self.accumulators() || held + 40 <= room;
+            return held + 40 <= room || (held == self.accumulators() && held + 32 < room);
         }
         let fragments = || {
             let [a, b] = settings.mma().fragment_registers;
@@ -304,10 +320,15 @@ impl TileConfig {
 
     /// The registers of a producer and of a consumer, if the producers hand some over. Those that unpack have none to spare.
     pub fn shifted_registers(&self, problem: &GemmProblem) -> Option<(usize, usize)> {
-        // Three groups of four warps start with 168 registers a thread.
-        let shares = if self.deferring { (40, 232) } else { (72, 216) };
-        let is_uneven = self.consumers() == 256 && self.producers == 128 && self.all_accumulators() >= 96;
-        (is_uneven && !problem.has_codes).then_some(shares)
+        // Three groups of four warps start with 168 registers a thread, and four with 128.
+        let is_uneven = self.producers == 128
+            && !problem.has_codes
+            && self.all_accumulators() >= if self.deferring { 80 } else { 96 };
+        match self.consumers() {
+            256 if is_uneven => Some(if self.deferring { (40, 232) } else { (72, 216) }),
+            384 if is_uneven && self.leaves_loading_to_tma(problem) => Some((32, 160)),
+            _ => None,
+        }
     }
 
     /// The accumulators that a consumer keeps from one tile into the next.
@@ -354,4 +375,18 @@ impl fmt::Display for TileConfig {
             "{instruction} {m}x{n}, warps {warps_m}x{warps_n}x{warps_k}, split-K {split_k}, stages {stages}x{stage_k_tiles}"
         )
     }
+}
+
+/// Roughly the instructions that these nodes take for each element.
+pub fn epilogue_instructions(graph: &Graph, nodes: &[Value]) -> usize {
+    let of_node = |op: &Op| match op {
+        Op::Unary(Unary::Neg | Unary::Abs) => 1,
+        Op::Unary(Unary::Erf) => 10,
+        Op::Unary(_) => 8,
+        Op::Lookup(_) => 6,
+        Op::Quantize { .. } => 3,
+        Op::Dequantize { .. } => 2,
+        _ => usize::from(!op.is_view()),
+    };
+    nodes.iter().map(|&node| of_node(&graph[node].op)).sum()
 }

@@ -8,5 +8,6 @@ mod gemm_search;
 pub mod gemm_tile;
 mod gemm_time;
 pub mod halo;
+pub mod mask_band;
 pub mod measurement;
 pub mod simt_attention;

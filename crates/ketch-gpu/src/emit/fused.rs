@@ -375,29 +375,38 @@ impl<'g> Fused<'_, '_, 'g> {
 
     /// A functor that stores the floats that it is given.
     pub fn into_storing(mut self, coordinates: &[&'static str], location: &Location) -> Functor {
-        self.store(location, Expr::new(ExprKind::Given(0), DType::F32));
+        self.store(location, Expr::new(ExprKind::Given { first: 0, step: 1 }, DType::F32));
         let method = Method::Store(DType::F32, self.width);
         self.into_functor(coordinates, method)
     }
 
     /// A functor that takes the anchor's elements at `at` through the group's epilogue. Those of its siblings follow them.
+    /// If the group pairs its columns, `at` is in the halves, and the kernel gives two elements for each.
     pub fn into_result(mut self, coordinates: &[&'static str], group: &Group, at: Vec<Index>) -> Functor {
         let graph = self.kernel.memory.graph;
-        let (count, dtype) = (group.anchors(graph).len() * self.width, graph.dtype(group.root));
-        let given = (0..count).step_by(self.width).map(|first| Expr::new(ExprKind::Given(first), dtype));
-        self.store_group(group, &at, given.collect());
+        let (sources, apart, step) = match group.paired_columns(graph) {
+            Some(halves) => (halves.to_vec(), 1, 2),
+            None => (group.anchors(graph), self.width, 1),
+        };
+        let (count, dtype) = (sources.len() * self.width, graph.dtype(group.root));
+        let given = (0..).step_by(apart).map(|first| Expr::new(ExprKind::Given { first, step }, dtype));
+        self.store_from(group, &at, sources.into_iter().zip(given));
         self.into_functor(coordinates, Method::Store(dtype, count))
     }
 
     /// Applies a group's epilogue to the elements that each of its anchors has at `at`, and stores what is read elsewhere.
     pub fn store_group(&mut self, group: &Group, at: &[Index], elements: Vec<Expr>) {
+        self.store_from(group, at, group.anchors(self.kernel.memory.graph).into_iter().zip(elements));
+    }
+
+    /// The same, from the elements of any members that all the later ones follow.
+    fn store_from(&mut self, group: &Group, at: &[Index], sources: impl Iterator<Item = (Value, Expr)>) {
         let graph = self.kernel.memory.graph;
-        let anchors = group.anchors(graph);
-        let mut members: HashMap<_, _> =
-            anchors.iter().zip(elements).map(|(&anchor, expr)| (anchor, (at.to_vec(), expr))).collect();
-        for &member in group.epilogue.iter().filter(|member| !anchors.contains(member)) {
+        let mut members: HashMap<_, _> = sources.map(|(source, expr)| (source, (at.to_vec(), expr))).collect();
+        for &member in &group.epilogue {
             let node = &graph[member];
-            let Some((at, first)) = node.inputs.iter().find_map(|input| members.get(input)).cloned() else { continue };
+            let operand = node.inputs.iter().find_map(|input| members.get(input));
+            let Some((at, first)) = operand.filter(|_| !members.contains_key(&member)).cloned() else { continue };
             let expr = if node.op.is_view() {
                 self.rounded(node.inputs[0], first)
             } else {
@@ -411,7 +420,7 @@ impl<'g> Fused<'_, '_, 'g> {
             members.insert(member, (result_coordinates(graph, member, &at), expr));
         }
         for member in group.members() {
-            let (at, expr) = &members[&member];
+            let Some((at, expr)) = members.get(&member) else { continue };
             self.store_value(member, at, expr.clone());
             if let Some(pair) = self.memory().fusion.range_ends.pair_of(member) {
                 let (vector, stored) = (self.local(Holding::Each), self.rounded(member, expr.clone()));

@@ -45,7 +45,7 @@ pub enum ExprKind {
     /// What an earlier statement has named.
     Local(Local),
     /// One of the `values` that the kernel passes in, counted from this position.
-    Given(usize),
+    Given { first: usize, step: usize },
     /// One of the `raw` elements that the kernel passes in, each of which serves so many neighbours.
     Raw { repeats: usize },
     /// An elementwise primitive.
@@ -106,7 +106,7 @@ impl Expr {
     pub(super) fn varies(&self) -> bool {
         match &self.kind {
             ExprKind::Literal(_) | ExprKind::Size(_) => false,
-            ExprKind::Table(..) | ExprKind::Given(_) | ExprKind::Raw { .. } => true,
+            ExprKind::Table(..) | ExprKind::Given { .. } | ExprKind::Raw { .. } => true,
             ExprKind::Position(index) => index.varies(),
             ExprKind::Local(local) => !matches!(local.holding, Holding::Uniform | Holding::LoadedUniform),
             ExprKind::Apply(_, operands, _) | ExprKind::Call(_, operands) => operands.iter().any(Self::varies),

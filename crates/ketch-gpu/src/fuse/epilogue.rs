@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use ketch_ir::{Binary, DType, Graph, Op, Value};
 
 use super::horizontal::{MOST_SIBLINGS, appended_axis, are_alike, suit_one_kernel, takes_siblings};
+use super::pairs::even_columns;
 use super::refusal::{Attempt, Refusals};
 use super::{Group, Uses, is_anchor, is_elementwise, is_rearrangement};
 
@@ -39,12 +40,12 @@ struct Growth<'a> {
 
 /// A node joins the deepest anchor that it depends on. All its other operands then come from shallower anchors,
 /// so groups can never depend on each other in a circle. Nor can siblings, since they follow the same anchor.
-pub(super) fn grow(graph: &Graph, uses: &Uses, joins_gemvs: bool, refusals: &mut Refusals) -> Vec<Group> {
+pub(super) fn grow(graph: &Graph, uses: &Uses, has_own_kernels: bool, refusals: &mut Refusals) -> Vec<Group> {
     let (groups, deepest, frames, open_groups) = Default::default();
     let mut growth = Growth { graph, uses, groups, deepest, frames, open_groups };
     for value in graph.values() {
         let last = graph[value].inputs.iter().filter_map(|input| growth.deepest[input.index()]).max();
-        if (joins_gemvs && takes_siblings(graph, value)) || appended_axis(graph, value).is_some() {
+        if (has_own_kernels && takes_siblings(graph, value)) || appended_axis(graph, value).is_some() {
             let open = growth.open_groups.get(&last).copied();
             match open.map(|first| (first, growth.sibling_frame(first, value))) {
                 Some((first, Ok(frame))) => {
@@ -65,7 +66,8 @@ pub(super) fn grow(graph: &Graph, uses: &Uses, joins_gemvs: bool, refusals: &mut
         }
         growth.deepest.push(last);
         let Some((_, anchor)) = last else { continue };
-        match growth.epilogue_frame(anchor, value) {
+        let even = even_columns(graph, uses, anchor).filter(|_| has_own_kernels && graph[value].inputs == [anchor]);
+        match even.map(|last| Ok(Frame { views: 1, last })).or_else(|| growth.epilogue_frame(anchor, value)) {
             Some(Ok(frame)) => growth.join(anchor, value, frame),
             Some(Err(reason)) => refusals.add(value, Attempt::Epilogue(anchor), reason),
             None => {}

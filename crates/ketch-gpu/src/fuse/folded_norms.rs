@@ -1,17 +1,22 @@
-//! Finds the norms that need no kernel, since the GEMMs on either side do their work. `gemm/row_norm.cuh` says how.
+//! Finds the norms that need no kernel, since the GEMMs on either side do their work. The first may be a depthwise convolution.
+//! `gemm/row_norm.cuh` says how.
 //!
 //! The first GEMM that multiplies such a norm also stores its rows' statistics, if a later epilogue wants its elements.
 
 use std::collections::{HashMap, HashSet};
 
 use ketch_ir::{Graph, Op, Value};
+use ketch_opt::Matching;
 
+use super::mlps::Mlps;
 use super::precision::{Multiplication, Numerics};
 use super::refusal::{Attempt, Refusals};
 use super::{Enclosure, Group, Uses};
 use crate::codes::Codes;
+use crate::cost::depthwise::DepthwiseProblem;
 use crate::gemm_shape::GemmShape;
 use crate::norm_gains::{has_centered_columns, has_foldable_rows, keeps_rows};
+use crate::settings::Settings;
 
 /// Few enough that no later limit on inlining stores one of them.
 const MOST_NODES_TO_READER: usize = 4;
@@ -59,6 +64,8 @@ pub(super) struct Folding<'a> {
     pub owners: &'a HashMap<Value, Value>,
     pub numerics: &'a Numerics,
     pub enclosures: &'a HashMap<Value, Enclosure>,
+    pub mlps: &'a Mlps,
+    pub settings: &'a Settings,
 }
 
 /// The roots of the groups that read a norm.
@@ -101,19 +108,39 @@ impl Folding<'_> {
         node.op == Op::MatMul
             && !GemmShape::of(self.graph, gemm).is_thin()
             && Codes::of(self.graph, gemm).is_none()
+            && self.mlps.hidden_layer(gemm).is_none()
             && self.graph.shape(node.inputs[1]).len() == 2
             && self.numerics.multiplication(gemm) == Multiplication::TensorCores([stored; 2])
     }
 
-    /// The GEMM whose rows these are.
+    /// Whether the node is a depthwise convolution whose kernel can store moments.
+    fn measures_channels(&self, conv: Value) -> bool {
+        let node = &self.graph[conv];
+        let problem = || DepthwiseProblem::of(self.graph, conv, self.numerics.storage_type(node.inputs[0]), true);
+        matches!(node.op, Op::Conv { .. })
+            && GemmShape::of(self.graph, conv).is_thin()
+            && problem().is_some_and(|problem| !problem.tiles(self.settings).is_empty())
+    }
+
+    /// The GEMM or depthwise convolution whose rows these are.
     fn producer(&self, rows: Value) -> Result<Value, String> {
-        let root = self.owners.get(&rows).copied().filter(|&root| self.suits(root, rows));
-        let root = root.ok_or_else(|| format!("{rows} is not in the epilogue of a GEMM on tensor cores"))?;
+        let root =
+            self.owners.get(&rows).copied().filter(|&root| self.suits(root, rows) || self.measures_channels(root));
+        let root = root.ok_or_else(|| {
+            format!("{rows} is not in the epilogue of a GEMM on tensor cores or a depthwise convolution")
+        })?;
         let operand = |&member: &Value| {
             self.graph[member].inputs.iter().copied().find(|input| self.owners.get(input) == Some(&root))
         };
-        let mut path = std::iter::successors(Some(rows), operand);
-        if path.any(|member| self.graph[member].op.is_view() && !keeps_rows(self.graph, member)) {
+        let last_axis = |value: Value| self.graph.shape(value).len() - 1;
+        let in_operand = |axis: usize, member: Value| match &self.graph[member].op {
+            Op::Transpose(order) => Some(order[axis]),
+            op if !op.is_view() => Some(axis),
+            _ => (axis == last_axis(member) && keeps_rows(self.graph, member))
+                .then(|| last_axis(self.graph[member].inputs[0])),
+        };
+        let axis = std::iter::successors(Some(rows), operand).try_fold(last_axis(rows), in_operand);
+        if axis != self.graph.channel_axis(root) {
             Err(format!("the rows of {rows} are not those of {root}"))
         } else if self.uses.outputs.contains(&rows) || self.enclosures.contains_key(&rows) {
             Err(format!("{rows} has no 16-bit buffer of its own"))

@@ -11,6 +11,8 @@ pub mod folded_norms;
 pub mod horizontal;
 mod inline;
 pub mod layout;
+pub mod mlps;
+mod pairs;
 pub mod precision;
 mod range_ends;
 mod refusal;
@@ -22,6 +24,7 @@ use std::collections::{HashMap, HashSet};
 use ketch_ir::{Dim, Graph, Op, Value};
 
 use self::folded_norms::{FoldedNorms, Folding};
+use self::mlps::Mlps;
 use self::precision::Numerics;
 use self::range_ends::RangeEnds;
 use self::refusal::Refusals;
@@ -72,6 +75,8 @@ pub struct Fusion {
     pub numerics: Numerics,
     /// The norms that are in no group.
     pub folded_norms: FoldedNorms,
+    /// The GEMMs that the kernel of the next one does.
+    pub mlps: Mlps,
     /// The reductions that their operands' kernels do.
     pub range_ends: RangeEnds,
     /// For each value with a buffer of its own, the root of the last group that reads any of it.
@@ -130,14 +135,27 @@ pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
     if has_own_kernels {
         range_ends = RangeEnds::find(graph, &uses, &owners_of(&groups), &mut groups, &mut refusals);
     }
-    let mut owners = owners_of(&groups);
     let numerics = Numerics::choose(graph, &uses.users, settings);
+    let mut mlps = Mlps::default();
+    if has_own_kernels {
+        mlps = Mlps::find(graph, (&uses, &numerics, settings), &mut groups, &mut refusals);
+    }
+    let all_owners = |groups: &[Group]| owners_of(groups).into_iter().chain(mlps.owners()).collect();
+    let mut owners = all_owners(&groups);
     let enclosures = concat::enclose(graph, &uses, &owners, &numerics.exactness, &mut refusals);
     let mut folded_norms = FoldedNorms::default();
     if settings.folds_norms() {
-        let folding = Folding { graph, uses: &uses, owners: &owners, numerics: &numerics, enclosures: &enclosures };
+        let folding = Folding {
+            graph,
+            uses: &uses,
+            owners: &owners,
+            numerics: &numerics,
+            enclosures: &enclosures,
+            mlps: &mlps,
+            settings,
+        };
         folded_norms = folding.fold(&mut groups, &mut refusals);
-        owners = owners_of(&groups);
+        owners = all_owners(&groups);
     }
 
     let mut stored = vec![false; graph.len()];
@@ -158,6 +176,7 @@ pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
         costs,
         numerics,
         folded_norms,
+        mlps,
         range_ends,
         last_readers: HashMap::new(),
         refusals,
@@ -196,8 +215,11 @@ impl Fusion {
     }
 
     /// Whether a group has work that only Ketch's own kernels can do.
-    pub fn needs_own_kernel(&self, group: &Group) -> bool {
-        self.folded_norms.involve(group) || group.members().any(|member| self.range_ends.pair_of(member).is_some())
+    pub fn needs_own_kernel(&self, graph: &Graph, group: &Group) -> bool {
+        self.folded_norms.involve(group)
+            || self.mlps.hidden_layer(group.root).is_some()
+            || group.paired_columns(graph).is_some()
+            || group.members().any(|member| self.range_ends.pair_of(member).is_some())
     }
 
     /// Whether a value is a view of memory that no kernel reads after this group's.

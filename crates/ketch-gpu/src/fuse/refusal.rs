@@ -17,6 +17,8 @@ pub enum Attempt {
     InPlace,
     /// To have the GEMMs on either side of a norm do its work.
     Folding,
+    /// To compute a GEMM in the kernel of this one, which reads its result.
+    Mlp(Value),
     /// To have the kernel that stores a tensor find an end of its range.
     Measuring,
 }
@@ -50,6 +52,7 @@ impl fmt::Display for Refusal {
             Attempt::Inlining => write!(f, "is not inlined"),
             Attempt::InPlace => write!(f, "is not assembled in place"),
             Attempt::Folding => write!(f, "is not folded into GEMMs"),
+            Attempt::Mlp(second) => write!(f, "is not one MLP with {second}"),
             Attempt::Measuring => write!(f, "is not found by its operand's kernel"),
         }?;
         write!(f, ": {}", self.reason)

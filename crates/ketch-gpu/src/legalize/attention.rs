@@ -3,10 +3,15 @@
 use ketch_ir::{Binary, Compare, DType, Graph, Op, PadMode, Result, Scoring, SoftmaxGuard, Unary, Value};
 
 use crate::codegen::attention::{flash, simt};
+use crate::cost::attention::AttentionSizes;
 use crate::settings::Settings;
 
 /// Up to this size, a value's sums leave a warp enough registers for any tile.
 const NARROW_VALUE: usize = 128;
+/// They take 64 MiB. With more, memory would grow with the square of a sequence's length.
+const MOST_STORED_SCORES: i64 = 1 << 24;
+/// The cost model leaves out the keys that flash attention skips, and that its halves run side by side.
+const LEAST_GAIN_APART: f64 = 1.5;
 
 /// What to compute in its place, if anything.
 pub fn replacement(
@@ -19,7 +24,7 @@ pub fn replacement(
         return Ok(None);
     }
     if flash::has_kernel(graph, inputs, settings) {
-        return in_halves(graph, inputs, scoring, settings);
+        return for_wide_heads(graph, inputs, scoring, settings);
     }
     let mut padded = inputs.to_vec();
     for operand in &mut padded[..3] {
@@ -37,13 +42,21 @@ fn attend(graph: &mut Graph, inputs: &[Value], scoring: Scoring) -> Result<Value
     graph.push_shaped(Op::Attention { scoring, mask: None }, inputs, shape)
 }
 
-/// Attention to each half of a wide value, if that is quicker. The scores are then worked out twice, but by tiles that
-/// would not fit the whole.
-fn in_halves(graph: &mut Graph, inputs: &[Value], scoring: Scoring, settings: &Settings) -> Result<Option<Value>> {
-    let size = graph.shape(inputs[2])[3].pin() as usize;
-    let half = size.div_ceil(2).next_multiple_of(flash::CHUNK as usize);
-    let time = |value_size| flash::microseconds(graph, inputs, value_size, settings);
-    if size <= NARROW_VALUE || 2.0 * time(half) >= time(size) {
+/// A wide head leaves few tiles that fit. Its values may then go in halves, so that the scores are worked out twice but by
+/// better tiles. Or a few megabytes of scores may go through memory.
+fn for_wide_heads(graph: &mut Graph, inputs: &[Value], scoring: Scoring, settings: &Settings) -> Result<Option<Value>> {
+    let (sizes, methods) = (AttentionSizes::of(graph, inputs), flash::methods(graph, inputs, settings));
+    let (size, half) = (sizes.value_size, sizes.value_size.div_ceil(2).next_multiple_of(flash::CHUNK as usize));
+    if size <= NARROW_VALUE {
+        return Ok(None);
+    }
+    let whole = sizes.microseconds(settings, methods);
+    let in_halves = 2.0 * AttentionSizes { value_size: half, ..sizes.clone() }.microseconds(settings, methods);
+    if LEAST_GAIN_APART * sizes.microseconds_apart(settings, methods) < whole.min(in_halves)
+        && (&sizes.heads * &sizes.queries * &sizes.keys).less_than(MOST_STORED_SCORES + 1)
+    {
+        return as_gemms(graph, inputs, scoring).map(Some);
+    } else if whole <= in_halves {
         return Ok(None);
     }
     let mut results = Vec::new();
@@ -74,18 +87,13 @@ fn in_whole_chunks(graph: &mut Graph, heads: Value) -> Result<Value> {
 
 /// Two GEMMs around a softmax.
 fn as_gemms(graph: &mut Graph, inputs: &[Value], Scoring { scale, cap, floor, guard }: Scoring) -> Result<Value> {
-    let (dtype, heads) = (graph.dtype(inputs[0]), graph.shape(inputs[0])[1].clone());
-    let mut for_each_head = |shared: Value| {
-        let shape = graph.shape(shared).clone();
-        let mut grouped = shape.clone();
-        grouped.insert(2, 1.into());
-        let single = graph.reshape(shared, grouped.clone())?;
-        let repeated = graph.broadcast(single, &grouped.with(2, heads.floor_div(&shape[1])))?;
-        graph.reshape(repeated, shape.with(1, &heads))
-    };
-    let (keys, values) = (for_each_head(inputs[1])?, for_each_head(inputs[2])?);
-    let keys = graph.transpose(keys, &[0, 1, 3, 2])?;
-    let products = graph.matmul(inputs[0], keys, dtype)?;
+    let (dtype, queries, keys) =
+        (graph.dtype(inputs[0]), graph.shape(inputs[0]).clone(), graph.shape(inputs[1]).clone());
+    // The queries of all heads that share their keys are one matrix.
+    let in_groups = queries.with(1, &keys[1]).with(2, &queries[2] * queries[1].floor_div(&keys[1]));
+    let (rows, columns) = (graph.reshape(inputs[0], in_groups.clone())?, graph.transpose(inputs[1], &[0, 1, 3, 2])?);
+    let products = graph.matmul(rows, columns, dtype)?;
+    let products = graph.reshape(products, queries.with(3, &keys[2]))?;
     // Scores in 16 bits could overflow, or swallow a mask.
     let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
     let products = graph.cast(products, wide)?;
@@ -127,5 +135,7 @@ fn as_gemms(graph: &mut Graph, inputs: &[Value], Scoring { scale, cap, floor, gu
         weights = graph.binary(Binary::Mul, weights, factors)?;
     }
     weights = graph.cast(weights, dtype)?;
-    graph.matmul(weights, values, dtype)
+    weights = graph.reshape(weights, in_groups.with(3, &keys[2]))?;
+    let sums = graph.matmul(weights, inputs[2], dtype)?;
+    graph.reshape(sums, queries.with(3, &graph.shape(inputs[2])[3]))
 }

@@ -19,6 +19,7 @@ use crate::hopper::many_tiles;
 use crate::large_norms::LONG_ROWS;
 use crate::layers::{LAYERS, layer};
 use crate::masks::windowed_attention;
+use crate::mlps::tall_mlp;
 use crate::order::{scan_graphs, scatter_graph, sort_graphs};
 use crate::suppress::suppress_graph;
 use crate::windows::large_depthwise;
@@ -75,7 +76,8 @@ fn every_kernel_file_is_run_and_gives_right_results() {
     let mut unused = kernel_files();
     assert!(unused.len() > 20);
     let narrowed = [layer(LAYERS[1]), packed_product(1), packed_product(70)].map(|case| case.stored_as(DType::F16));
-    let narrowed = narrowed.into_iter().chain([windowed_attention(), post_norm_block()]).chain(halo_layers().take(1));
+    let narrowed =
+        narrowed.into_iter().chain([windowed_attention(), post_norm_block(), tall_mlp()]).chain(halo_layers().take(1));
     let named = narrowed.map(|case| (case, Precision::F16)).chain([(packed_product(2), Precision::F32)]);
     for (case, precision) in cases().map(in_its_precision).chain(named) {
         let choices =

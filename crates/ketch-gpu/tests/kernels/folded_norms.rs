@@ -15,7 +15,8 @@ use crate::{entries, is_real, optimized, run_plan, settings};
 on_every_device!(
     every_kind_of_tile_folds_a_norm,
     a_folded_norm_serves_other_sizes,
-    rows_of_equal_elements_give_the_shift
+    rows_of_equal_elements_give_the_shift,
+    a_depthwise_convolution_may_come_first
 );
 
 /// Three GEMMs with a norm after the first. The last adds `residual`, which is the norm's operand or its result.
@@ -84,6 +85,37 @@ fn older_cards_and_amds_fold_norms_too() {
     for arch in ["sm_75", "gfx90a", "gfx1030", "gfx1103"] {
         let device = Device::sim(Simulation::of(arch.parse().unwrap()));
         check_tiles(&device, &settings(&device, Precision::F16), &post_norm_block(), 1);
+        check_convolved(&device, 96, 8);
+    }
+}
+
+/// The start of a ConvNeXt block. No strip divides its rows, and no warp its threads.
+pub fn convolved_block(channels: usize) -> Case {
+    let case = layer(&format!(
+        r#"%x = input "x" : f32[1,{channels},19,11]
+        %w1 = input "w1" : f32[{channels},1,5,5]
+        %w2 = input "w2" : f32[{channels},64]
+        %c = conv %x, %w1 size=[5,5] strides=[1,1] dilations=[1,1] before=[2,2] groups={channels} : f32[1,{channels},19,11]
+        %t = transpose %c order=[0,2,3,1] : f32[1,19,11,{channels}]
+        %n = normalize %t axes=[3] center=true epsilon=1e-6 : f32[1,19,11,{channels}]
+        %y = matmul %n, %w2 : f32[1,19,11,64]
+        output "y" = %y"#
+    ));
+    case.stored_as(DType::F16)
+}
+
+fn check_convolved(device: &Device, channels: usize, multiprocessors: usize) {
+    let (case, mut settings) = (convolved_block(channels), settings(device, Precision::F16));
+    settings.gpu.size.multiprocessors = multiprocessors;
+    let plan = lower(&optimized(&case.graph), &settings).unwrap();
+    assert!(entries(&plan).contains(&"depthwise") && !entries(&plan).contains(&"normalize"), "{plan}");
+    case.check(|case| run_plan(device, plan, &case.inputs));
+}
+
+/// With fewer multiprocessors, each thread takes more.
+fn a_depthwise_convolution_may_come_first(device: &Device) {
+    for (channels, multiprocessors) in [(96, 132), (96, 1), (72, 8)] {
+        check_convolved(device, channels, multiprocessors);
     }
 }
 

@@ -96,6 +96,9 @@ fn what_a_mask_does_not_hide_still_shows(device: &Device) {
         masked(DType::F16, hiding(f32::NEG_INFINITY, few), |_, values| values[last] = f32::INFINITY),
         // A product that outweighs the mask.
         masked(DType::F16, hiding(-1e4, few), |keys, _| keys[last] = 6e4),
+        // The same in a step that also has keys which are seen, and a mask that is too slight to hide any.
+        masked(DType::F16, hiding(-1e4, in_window), |keys, _| keys[SIZE] = 6e4),
+        masked(DType::F16, hiding(-3.0, in_window), |_, _| ()),
         masked(DType::F16, hiding(f32::MIN, few), |keys, _| keys[last] = f32::NAN),
     ] {
         check(device, &case, Precision::F16, &["attention"]);

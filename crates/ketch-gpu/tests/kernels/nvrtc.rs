@@ -13,13 +13,15 @@ use ketch_testing::{Case, Recipe, recurrent_layers};
 use crate::codes::packed_product;
 use crate::decoding::{caches, gated_layer, gated_layer_in_blocks, plain_attentions};
 use crate::float32::{ATTENTION, DOUBLES, PRODUCT};
-use crate::folded_norms::post_norm_block;
+use crate::folded_norms::{convolved_block, post_norm_block};
 use crate::fp8::fp8_layers;
+use crate::gates::swiglu;
 use crate::halos::halo_layers;
 use crate::integers::{integer_layers, quantized_activation, quantized_network};
 use crate::large_norms::LONG_ROWS;
 use crate::layers::{LAYERS, layer};
 use crate::masks::windowed_attention;
+use crate::mlps::tall_mlp;
 use crate::optimized;
 use crate::order::{scan_graphs, scatter_graph, sort_graphs};
 use crate::range_ends::measured_product;
@@ -45,7 +47,8 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
         .chain([1, 8, 200].map(packed_product))
         .chain(fp8_layers())
         .chain([measured_product()])
-        .chain(scored_attentions());
+        .chain(scored_attentions())
+        .chain([swiglu(), tall_mlp(), convolved_block(96)]);
     let cases = LAYERS
         .iter()
         .chain(TRANSFORMED_A)

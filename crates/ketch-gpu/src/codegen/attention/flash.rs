@@ -2,28 +2,26 @@
 
 use ketch_ir::{DType, Dim, Graph, Scoring, Value};
 
+use super::main_loop::{MainLoopConfig, launch};
 use super::prepare::Preparation;
 use super::summary::{StepsConfig, summarized_shape};
-use super::{AttentionConfig, COORDINATES, MOST_RECOMPUTED, ScoreConfig};
+use super::{COORDINATES, MOST_RECOMPUTED, ScoreConfig};
 use crate::codegen::{Codegen, Result, vector_width};
 use crate::cost::attention::{AttentionSizes, FlashTile};
-use crate::cost::gemm_tile::{Instruction, Method};
-use crate::emit::{ChunkAddress, Functor, Geometry, Include, KernelBuilder, Type, WgmmaColumns, kernel_config};
+use crate::cost::gemm_tile::Method;
+use crate::cost::mask_band::MaskBand;
+use crate::emit::{ChunkAddress, Functor, KernelBuilder, kernel_config};
 use crate::fuse::Group;
 use crate::fuse::precision::{Multiplication, operand_type};
 use crate::index::Index;
 use crate::memory::Place;
-use crate::plan::{Cost, Step};
+use crate::plan::Step;
 use crate::settings::Settings;
 
 /// A warp keeps a head's queries and results in registers.
 const LARGEST_HEAD: i64 = 256;
 /// Heads in 16 bits are copied in whole chunks of this many elements.
 pub const CHUNK: i64 = 8;
-/// As in `attention/attend_wgmma.cuh`.
-const PANEL: usize = 64;
-/// Likewise in `attention/flash_tile.cuh`.
-const BAND: usize = 32;
 /// With more queries than this, so many blocks read each key that a costly one is stored first.
 const FEW_BLOCKS_OF_QUERIES: i64 = 256;
 
@@ -42,38 +40,14 @@ kernel_config! {
 kernel_config! {
     /// For `attention/flash.cu`. It and its headers explain the names.
     struct FlashConfig {
-        attention: AttentionConfig,
-        heads: Dim,
+        main_loop: MainLoopConfig,
+        scores: ScoreConfig,
         steps: StepsConfig,
-        /// The header that has the main loop.
-        main_loop: Include,
-        /// These three are for `attention/loop_overlapped.cuh`.
-        producers: usize,
-        producer_registers: usize,
-        consumer_registers: usize,
-        /// The type of the operands in shared memory.
-        element: Type,
-        planes: usize,
-        /// The header that brings them there.
-        feed: Include,
         operands: OperandsConfig,
         width: usize,
         bias: Option<Functor>,
-        bias_width: usize,
         result: Functor,
         scales_late: bool,
-        /// The header that has the two GEMMs.
-        attend: Include,
-        wgmma_columns: WgmmaColumns,
-        padded_key_size: usize,
-        padded_value_size: usize,
-        warps_q: usize,
-        warp_queries: usize,
-        warps_kv: usize,
-        warp_keys: usize,
-        stages: usize,
-        /// The blocks that the compiler must leave room for on a multiprocessor.
-        blocks: usize,
     }
 }
 
@@ -91,15 +65,13 @@ pub fn has_kernel(graph: &Graph, inputs: &[Value], settings: &Settings) -> bool 
     }
 }
 
-/// The time that it is expected to take with values of this size, which is infinite if no tile fits.
-pub fn microseconds(graph: &Graph, inputs: &[Value], value_size: usize, settings: &Settings) -> f64 {
-    let methods: &[_] = match operand_type(graph.dtype(inputs[0]), settings) {
+/// The ways in which it may multiply, before fusion has chosen.
+pub fn methods(graph: &Graph, inputs: &[Value], settings: &Settings) -> &'static [Method] {
+    match operand_type(graph.dtype(inputs[0]), settings) {
         Some(_) => &[Method::Direct],
         None if settings.may_split() => &[Method::Simt, Method::Split],
         None => &[Method::Simt],
-    };
-    let sizes = AttentionSizes { value_size, ..AttentionSizes::of(graph, inputs) };
-    sizes.tiles(settings, methods).first().map_or(f64::INFINITY, |tile| tile.microseconds(&sizes, settings))
+    }
 }
 
 fn fits(graph: &Graph, inputs: &[Value], settings: &Settings, method: Method) -> bool {
@@ -120,7 +92,9 @@ impl Codegen<'_> {
             Multiplication::Simt => (None, &[Method::Simt]),
         };
         let summarized = summarized_shape(graph, &node.inputs);
-        let sizes = AttentionSizes { is_summarized: summarized.is_some(), ..AttentionSizes::of(graph, &node.inputs) };
+        let band = summarized.as_ref().and_then(|_| MaskBand::of(graph, node.inputs[3]));
+        let sizes =
+            AttentionSizes { is_summarized: summarized.is_some(), band, ..AttentionSizes::of(graph, &node.inputs) };
         // The element of a tensor whose heads may each serve several query heads.
         let vector_at = |shape: &[Dim], width: usize| {
             let mut at = Index::coordinate("head", &sizes.heads).unravel(&node.ty.shape[..2]);
@@ -162,37 +136,15 @@ impl Codegen<'_> {
             OperandsConfig { query_chunk, key_chunk, value_chunk, query, key, value }
         };
 
-        let attention = AttentionConfig {
-            queries: sizes.queries.clone(),
-            keys: sizes.keys.clone(),
-            key_size: sizes.key_size,
-            value_size: sizes.value_size,
-            scores: ScoreConfig::new(&node.inputs, scoring),
-        };
         let (masks, wanted) = (&node.inputs[3..], self.wanted);
         let step = |tile: FlashTile| {
             let mut kernel = self.kernel(if half.is_some() { &[] } else { &copies });
-            let can_shuffle = half.is_some() && !masks.is_empty() && tile.warp_keys.is_multiple_of(BAND);
-            let bias_width = vector_width(&sizes.keys, if can_shuffle { 8 } else { 2 });
-            let (producer_registers, consumer_registers) = tile.shifted_registers().unwrap_or_default();
+            let main_loop = MainLoopConfig::new(&tile, &sizes, half, &settings);
+            let bias_width = main_loop.bias_width;
             let config = FlashConfig {
-                attention: attention.clone(),
-                heads: if summary.is_some() { sizes.heads.clone() } else { 1.into() },
+                main_loop,
+                scores: ScoreConfig::new(&node.inputs, scoring),
                 steps: StepsConfig::new(&mut kernel, summary.as_ref(), &sizes.heads, tile.known_steps(&sizes)),
-                main_loop: Include(match tile.producers() {
-                    0 => "attention/loop_in_turn.cuh",
-                    _ => "attention/loop_overlapped.cuh",
-                }),
-                producers: tile.producers(),
-                producer_registers,
-                consumer_registers,
-                element: Type::Stored(half.unwrap_or(if tile.method == Method::Split {
-                    DType::Bf16
-                } else {
-                    DType::F32
-                })),
-                planes: tile.planes(),
-                feed: Include(if half.is_some() { "attention/feed_copied.cuh" } else { "attention/feed_computed.cuh" }),
                 operands: operands(&mut kernel),
                 width,
                 // One functor gives both masks, since the bias is mostly made from the same booleans.
@@ -201,34 +153,13 @@ impl Codegen<'_> {
                     let vectors = masks.iter().map(|&mask| fused.value(mask, &at, &[])).collect();
                     fused.into_operand(&COORDINATES, vectors)
                 }),
-                bias_width,
                 result: kernel.fused(width).into_result(&COORDINATES, group, vector_at(shape, width)),
                 // That rounds a large peak, which float32 would notice.
                 scales_late: half.is_some()
                     && f32::from_bits(scoring.scale) > 0.0
                     && scoring.cap.or(scoring.floor).is_none(),
-                attend: Include(match tile.instruction {
-                    Instruction::Fma => "attention/attend_simt.cuh",
-                    Instruction::Mma => "attention/attend_mma.cuh",
-                    Instruction::Wgmma => "attention/attend_wgmma.cuh",
-                }),
-                wgmma_columns: WgmmaColumns(match tile.instruction {
-                    Instruction::Wgmma => vec![tile.warp_keys, PANEL],
-                    _ => Vec::new(),
-                }),
-                padded_key_size: tile.padded(sizes.key_size),
-                padded_value_size: tile.padded(sizes.value_size),
-                warps_q: tile.warps_q,
-                warp_queries: tile.warp_queries,
-                warps_kv: tile.warps_kv,
-                warp_keys: tile.warp_keys,
-                stages: tile.stages(&sizes),
-                blocks: tile.blocks_at_once(&sizes, &settings),
             };
-            let scores = (&sizes.heads * &sizes.queries * &sizes.keys).hint() as f64;
-            let operations = 2.0 * scores * (sizes.key_size + sizes.value_size) as f64;
-            let cost = Cost { operations, bytes: 0.0, microseconds: tile.microseconds(&sizes, &settings) };
-            let geometry = Geometry::row(tile.blocks(&sizes), tile.threads(), tile.shared_bytes(&sizes));
+            let (geometry, cost) = launch(&tile, &sizes, &settings);
             let name = format!("attention {shape} over {} keys ({tile})", sizes.keys);
             Step { name, ..kernel.finish("attention/flash.cu", config, geometry, cost) }
         };

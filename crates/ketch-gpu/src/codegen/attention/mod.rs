@@ -1,11 +1,12 @@
 //! Attention in one kernel, on tensor cores or without them.
 
 pub mod flash;
+pub mod main_loop;
 mod prepare;
 pub mod simt;
 mod summary;
 
-use ketch_ir::{Dim, Scoring, Tensor, Value};
+use ketch_ir::{Scoring, Tensor, Value};
 
 use crate::emit::{Enumerator, kernel_config};
 
@@ -15,20 +16,7 @@ const COORDINATES: [&str; 3] = ["head", "line", "vector"];
 const MOST_RECOMPUTED: usize = 3;
 
 kernel_config! {
-    /// What both kernels compute. `attention/flash.cu` explains the names.
-    #[derive(Clone)]
-    struct AttentionConfig {
-        queries: Dim,
-        keys: Dim,
-        key_size: usize,
-        value_size: usize,
-        scores: ScoreConfig,
-    }
-}
-
-kernel_config! {
     /// How scores and weights are made.
-    #[derive(Clone)]
     struct ScoreConfig {
         scale: Tensor,
         capped: bool,

@@ -50,7 +50,8 @@ impl Codegen<'_> {
         if unmade.is_empty() && !bounds {
             return None;
         }
-        let magnitudes = bounds.then(|| self.floats(format!("{} magnitudes", group.root), MAGNITUDES.into()));
+        let magnitudes =
+            bounds.then(|| self.vector_of(DType::F32, format!("{} magnitudes", group.root), MAGNITUDES.into()));
         let operands = &graph[group.root].inputs[..3];
         let made_by = |position: usize| {
             let is_first = !operands[..position].contains(&operands[position]);

@@ -2,7 +2,7 @@
 
 use ketch_ir::{DType, Dim, Graph, Scoring, Value};
 
-use super::{AttentionConfig, COORDINATES, MOST_RECOMPUTED, ScoreConfig, flash};
+use super::{COORDINATES, MOST_RECOMPUTED, ScoreConfig, flash};
 use crate::codegen::{Codegen, planned, vector_width};
 use crate::cost::simt_attention::{AT_ONCE, Share, Sizes};
 use crate::emit::{Functor, Geometry, kernel_config};
@@ -22,7 +22,11 @@ const LARGEST_HEAD: i64 = 256;
 kernel_config! {
     /// For `attention/simt.cu`, which explains the names.
     struct SimtAttentionConfig {
-        attention: AttentionConfig,
+        queries: Dim,
+        keys: Dim,
+        key_size: usize,
+        value_size: usize,
+        scores: ScoreConfig,
         query: Functor,
         key: Functor,
         value: Functor,
@@ -93,15 +97,12 @@ impl Codegen<'_> {
             let mut operand = |value: Value, row: &[Index], width| {
                 kernel.fused(width).into_value(&COORDINATES, value, &at(row, &graph.shape(value)[3], width))
             };
-            let scores = ScoreConfig::new(&node.inputs, scoring);
             let config = SimtAttentionConfig {
-                attention: AttentionConfig {
-                    queries: queries.clone(),
-                    keys: keys.clone(),
-                    key_size,
-                    value_size,
-                    scores,
-                },
+                queries: queries.clone(),
+                keys: keys.clone(),
+                key_size,
+                value_size,
+                scores: ScoreConfig::new(&node.inputs, scoring),
                 query: operand(node.inputs[0], &query, width),
                 key: operand(node.inputs[1], &key, width),
                 value: operand(node.inputs[2], &key, width),

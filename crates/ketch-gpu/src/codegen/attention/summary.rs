@@ -29,6 +29,7 @@ kernel_config! {
         replaces: bool,
         bias: Functor,
         summary: Pointer,
+        changes: Pointer,
     }
 }
 
@@ -37,6 +38,7 @@ kernel_config! {
     pub(super) struct StepsConfig {
         known_steps: usize,
         summary: Pointer,
+        changes: Pointer,
         /// The heads that share each of the summary's biases, and the queries in one.
         summary_heads: Dim,
         summary_queries: Dim,
@@ -49,6 +51,7 @@ pub(super) struct Summary {
     /// The sizes along which the masks differ.
     shape: Shape,
     cells: Region,
+    changes: Region,
     magnitudes: Region,
 }
 
@@ -71,13 +74,14 @@ impl StepsConfig {
         known_steps: usize,
     ) -> Self {
         let mut read =
-            |region: Option<Region>| region.map_or(Pointer::null(DType::F32), |region| kernel.read(region, DType::F32));
+            |region: Option<Region>, dtype| region.map_or(Pointer::null(dtype), |region| kernel.read(region, dtype));
         Self {
             known_steps,
-            summary: read(summary.map(|summary| summary.cells)),
+            summary: read(summary.map(|summary| summary.cells), DType::F32),
+            changes: read(summary.map(|summary| summary.changes), DType::U32),
             summary_heads: summary.map_or(1.into(), |summary| heads.floor_div(&summary.shape[0])),
             summary_queries: summary.map_or(1.into(), |summary| summary.shape[2].clone()),
-            magnitudes: read(summary.map(|summary| summary.magnitudes)),
+            magnitudes: read(summary.map(|summary| summary.magnitudes), DType::F32),
         }
     }
 }
@@ -86,23 +90,26 @@ impl Codegen<'_> {
     /// Adds the step that summarizes attention's masks, unless an earlier layer has.
     pub(super) fn summarize(&mut self, group: &Group, shape: Shape, magnitudes: Region) -> Summary {
         let masks = &self.graph[group.root].inputs[3..];
-        let cells = match self.summaries.get(masks) {
-            Some(&cells) => cells,
+        let [cells, changes] = match self.summaries.get(masks) {
+            Some(&regions) => regions,
             None => self.summary_of_masks(group, &shape),
         };
-        self.summaries.insert(masks, cells);
-        Summary { shape, cells, magnitudes }
+        self.summaries.insert(masks, [cells, changes]);
+        Summary { shape, cells, changes, magnitudes }
     }
 
-    pub(super) fn floats(&mut self, name: String, count: Dim) -> Region {
-        let place = self.memory.temporary(name, &TensorType::new(DType::F32, Shape(vec![count])), BufferKind::Scratch);
+    pub(super) fn vector_of(&mut self, dtype: DType, name: String, count: Dim) -> Region {
+        let place = self.memory.temporary(name, &TensorType::new(dtype, Shape(vec![count])), BufferKind::Scratch);
         self.memory.whole(place.buffer)
     }
 
-    fn summary_of_masks(&mut self, group: &Group, shape: &Shape) -> Region {
+    fn summary_of_masks(&mut self, group: &Group, shape: &Shape) -> [Region; 2] {
         let (masks, keys) = (&self.graph[group.root].inputs[3..], &shape[3]);
         let (strips, width) = (&shape[0] * shape[2].ceil_div(CELL_QUERIES), vector_width(keys, 8));
-        let cells = self.floats(format!("{} summary", masks[0]), &strips * (keys.ceil_div(CELL_KEYS) + 1) * 2);
+        let cells =
+            self.vector_of(DType::F32, format!("{} summary", masks[0]), &strips * (keys.ceil_div(CELL_KEYS) + 1) * 2);
+        let words = &shape[0] * &shape[2] * keys.ceil_div(CELL_KEYS) * (CELL_KEYS / u32::BITS as usize);
+        let changes = self.vector_of(DType::U32, format!("{} changes", masks[0]), words);
         let mut at = Index::coordinates(&["head", "none", "line"], shape);
         at.push(Index::vector("vector", keys, width));
 
@@ -116,10 +123,11 @@ impl Codegen<'_> {
             width,
             replaces: masks.len() > 1,
             summary: kernel.write(cells, DType::F32),
+            changes: kernel.write(changes, DType::U32),
         };
         let geometry = Geometry::row(strips, THREADS, THREADS * size_of::<f32>());
         let step = kernel.finish("attention/summary.cu", config, geometry, Cost::default());
         self.push(group, vec![Step { name: format!("summary of a mask {shape}"), ..step }]);
-        cells
+        [cells, changes]
     }
 }

@@ -7,7 +7,7 @@ mod halo;
 mod phases;
 mod pipelined;
 mod raw;
-mod row_norm;
+pub mod row_norm;
 mod simt;
 mod supply;
 
@@ -253,8 +253,9 @@ impl<'g> Gemm<'g> {
     /// With results in vectors of `width` columns, and operands computed in vectors of `k_width`.
     fn config(&self, kernel: &mut KernelBuilder<'_, '_>, group: &Group, width: usize, k_width: usize) -> GemmConfig {
         let (batch, row) = (Index::coordinate("batch", &self.batch), Index::coordinate("line", &self.m));
-        let at = self.result_at(&batch, &row, &Index::vector("vector", &self.n, width));
-        let result = kernel.fused(width).into_result(&COORDINATES, group, at);
+        let columns = if group.paired_columns(self.graph).is_some() { 2 } else { 1 };
+        let at = self.result_at(&batch, &row, &Index::vector("vector", &self.n.floor_div(columns), width / columns));
+        let result = kernel.fused(width / columns).into_result(&COORDINATES, group, at);
         GemmConfig { m: self.m.clone(), n: self.n.clone(), k: self.k.clone(), result, width, k_width }
     }
 

@@ -1,13 +1,15 @@
 //! GEMMs that go through a pipeline of K tiles, which run `gemm/multistage.cu` or `gemm/warp_specialized.cu`.
 
-use ketch_ir::{DType, Op, Unary, Value};
+use ketch_ir::{DType, Value};
 
 use super::config::{MainLoopConfig, MultistageConfig, OperandConfig, WarpSpecializedConfig};
 use super::halo::Halo;
 use super::supply::Supply;
 use super::{Gemm, Side};
 use crate::codegen::{Codegen, vector_width};
-use crate::cost::gemm_tile::{FLUSH_K_TILES, GemmProblem, Instruction, MOST_UNROLLED_COMPUTED, Method, TileConfig};
+use crate::cost::gemm_tile::{
+    FLUSH_K_TILES, GemmProblem, Instruction, MOST_UNROLLED_COMPUTED, Method, TileConfig, epilogue_instructions,
+};
 use crate::cost::halo::HaloSizes;
 use crate::cost::measurement::Tiling;
 use crate::emit::{Geometry, Include, KernelBuilder, Nested, Pointer, Predicate, Type, WgmmaColumns};
@@ -171,7 +173,8 @@ impl Codegen<'_> {
                 let cost = if is_copy { 1 } else { self.memory.fusion.costs[gemm.a.index()] };
                 HaloSizes { instructions: cost * channels, ..halo.sizes }
             }),
-            epilogue: group.epilogue.iter().map(|&member| epilogue_cost(&self.graph[member].op)).sum(),
+            epilogue: epilogue_instructions(self.graph, &group.epilogue)
+                / if group.paired_columns(self.graph).is_some() { 2 } else { 1 },
         };
         Prepared { gemm, group, elements, supplies, a_for_tma, problem }
     }
@@ -305,18 +308,5 @@ impl Prepared<'_> {
             batch: tile.batch(problem, &settings),
             blocks: tile.promised_blocks(problem, &settings),
         }
-    }
-}
-
-/// Roughly the instructions for each element.
-fn epilogue_cost(op: &Op) -> usize {
-    match op {
-        Op::Unary(Unary::Neg | Unary::Abs) => 1,
-        Op::Unary(Unary::Erf) => 10,
-        Op::Unary(_) => 8,
-        Op::Lookup(_) => 6,
-        Op::Quantize { .. } => 3,
-        Op::Dequantize { .. } => 2,
-        _ => usize::from(!op.is_view()),
     }
 }

@@ -22,11 +22,23 @@ kernel_config! {
 }
 
 /// The coordinates in a member of its group's element at `at` in the root.
-fn in_member(graph: &Graph, group: &Group, member: Value, at: Vec<Index>) -> Vec<Index> {
+pub fn member_coordinates(graph: &Graph, group: &Group, member: Value, at: Vec<Index>) -> Vec<Index> {
     match graph[member].inputs.iter().find(|&&input| group.members().any(|other| other == input)) {
-        Some(&operand) => result_coordinates(graph, member, &in_member(graph, group, operand, at)),
+        Some(&operand) => result_coordinates(graph, member, &member_coordinates(graph, group, operand, at)),
         None => at,
     }
+}
+
+/// Stores a pair of moments for the row that has the element at `at`. The coordinate `vector` says of which of its parts.
+pub fn moments_of_parts(
+    kernel: &mut KernelBuilder<'_, '_>,
+    coordinates: &[&'static str],
+    (rows, at): (Value, &[Index]),
+    parts: usize,
+) -> Functor {
+    kernel.memory.make_pairs(rows, parts);
+    let location = kernel.memory.locate_pair(rows, at, &Index::vector("vector", &(2 * parts).into(), 2));
+    kernel.fused(2).into_storing(coordinates, &location)
 }
 
 impl Gemm<'_> {
@@ -49,12 +61,10 @@ impl Gemm<'_> {
             statistics: None,
         };
         if let Some(rows) = norms.measured_in(group) {
-            let at = in_member(graph, group, rows, self.result_at(&batch, &line, &0.into()));
+            let at = member_coordinates(graph, group, rows, self.result_at(&batch, &line, &0.into()));
             let parts = (self.n.hint() as usize).div_ceil(part_columns);
-            kernel.memory.make_pairs(rows, parts);
-            let location = kernel.memory.locate_pair(rows, &at, &Index::vector("vector", &(2 * parts).into(), 2));
             (config.moments, config.part_columns) =
-                (Some(kernel.fused(2).into_storing(&COORDINATES, &location)), part_columns);
+                (Some(moments_of_parts(kernel, &COORDINATES, (rows, &at), parts)), part_columns);
         }
         let Some(norm) = norms.multiplied_by(group.root) else { return config };
         let Op::Normalize { center, epsilon, .. } = graph[norm].op else { return config };

@@ -146,8 +146,9 @@ impl Codegen<'_> {
     pub(super) fn library_alternatives(&mut self, group: &Group) -> Vec<Step> {
         let is_fixed = || self.graph.scope().symbols().is_empty();
         let wanted = self.memory.settings.libraries == Libraries::Auto && self.wanted > 1 && is_fixed();
-        let wanted =
-            wanted && !self.memory.fusion.needs_own_kernel(group) && Codes::of(self.graph, group.root).is_none();
+        let wanted = wanted
+            && !self.memory.fusion.needs_own_kernel(self.graph, group)
+            && Codes::of(self.graph, group.root).is_none();
         let task = wanted.then(|| Task::of(self.graph, group.root)).flatten();
         task.and_then(|task| self.fused_calls(group, &task, false)).unwrap_or_default()
     }

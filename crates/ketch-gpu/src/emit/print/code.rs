@@ -83,7 +83,8 @@ impl Printer<'_> {
                 (name, Holding::LoadedEach) => format!("widen({name}[e])"),
                 (name, Holding::Packed { repeats, .. }) => repeated(&name, repeats),
             },
-            ExprKind::Given(first) => format!("values[{first} + e]"),
+            ExprKind::Given { first, step: 1 } => format!("values[{first} + e]"),
+            ExprKind::Given { first, step } => format!("values[{first} + {step} * e]"),
             ExprKind::Raw { repeats } => repeated("raw", *repeats),
             ExprKind::Apply(op, operands, arithmetic) => {
                 let texts: Vec<_> = operands.iter().map(|operand| self.operand(operand)).collect();
@@ -112,7 +113,7 @@ impl Printer<'_> {
             ExprKind::Literal(_)
             | ExprKind::Size(_)
             | ExprKind::Local(_)
-            | ExprKind::Given(_)
+            | ExprKind::Given { .. }
             | ExprKind::Raw { .. } => self.expr(expr),
             _ => format!("({})", self.expr(expr)),
         }
