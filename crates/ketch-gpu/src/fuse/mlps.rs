@@ -21,6 +21,9 @@ const WIDEST: i64 = 192;
 const CHUNK: i64 = 8;
 /// For each multiprocessor. Every block reads all the weights, so with fewer rows two GEMMs spread the work better.
 const FEWEST_ROWS: i64 = 128;
+/// Two GEMMs have better tiles, and so win unless memory holds them back. One kernel is used where multiplying takes at most
+/// this share of the time that writing and reading the hidden layer would.
+const MOST_ARITHMETIC: f64 = 0.85;
 
 /// The first GEMM of an MLP, with its activation.
 pub struct HiddenLayer {
@@ -107,12 +110,17 @@ fn second_gemm(graph: &Graph, uses: &Uses, numerics: &Numerics, first: &Group) -
 fn fault_of_sizes(graph: &Graph, settings: &Settings, first: &Group, second: Value) -> Option<&'static str> {
     let (GemmShape { m, n: hidden, k, .. }, n) = (GemmShape::of(graph, first.root), GemmShape::of(graph, second).n);
     let [k, hidden, n] = [k, hidden, n].map(|size| size.pin());
+    // For each hidden element, which has two bytes.
+    let multiplying = 2.0 * (k + n) as f64 / settings.gpu.operations_per_second(settings.gpu.f16_rate());
+    let moving = 4.0 / settings.gpu.size.bandwidth;
     if k.max(n) > WIDEST {
         Some("their rows are too wide for registers")
     } else if [k, hidden, n].iter().any(|size| size % CHUNK != 0) {
         Some("their rows are not whole chunks")
     } else if hidden < k + n || m.hint() < FEWEST_ROWS * settings.multiprocessors() as i64 {
         Some("the hidden layer is too small to be worth it")
+    } else if multiplying > MOST_ARITHMETIC * moving {
+        Some("arithmetic bounds them on this GPU, and not memory")
     } else if sizes(graph, first, second).tiles(settings, &[Method::Direct]).is_empty() {
         Some("no tile fits this GPU")
     } else {

@@ -38,10 +38,10 @@ pub fn tall_mlp() -> Case {
     layer(&mlp("40000", [8, 24], "")).stored_as(DType::F16)
 }
 
-/// On one multiprocessor, a few rows are enough.
+/// On one multiprocessor, a few rows are enough. Its memory is slow for any width.
 fn small_card(device: &Device, precision: Precision) -> Settings {
     let mut settings = settings(device, precision);
-    settings.gpu.size.multiprocessors = 1;
+    (settings.gpu.size.multiprocessors, settings.gpu.size.bandwidth) = (1, 1e9);
     settings
 }
 
@@ -111,5 +111,16 @@ fn other_mlps_keep_two_kernels() {
         let graph = optimized(&layer(&text).graph);
         assert!(!entries(&lower(&graph, &settings).unwrap()).contains(&"mlp_fused"), "{text}");
         assert!(fusion_text(&graph, &settings).unwrap().contains(reason), "{text}");
+    }
+}
+
+#[test]
+fn a_card_with_less_arithmetic_for_each_byte_takes_only_narrower_mlps() {
+    let graph = optimized(&layer(&mlp("200", [128, 256], "")).graph);
+    for (arch, is_fused) in [("sm_90a", true), ("sm_86", false)] {
+        let mut settings = settings(&Device::sim(Simulation::of(arch.parse().unwrap())), Precision::F16);
+        let size = &mut settings.gpu.size;
+        (size.bandwidth, size.multiprocessors) = (size.bandwidth / size.multiprocessors as f64, 1);
+        assert_eq!(entries(&lower(&graph, &settings).unwrap()).contains(&"mlp_fused"), is_fused, "{arch}");
     }
 }
