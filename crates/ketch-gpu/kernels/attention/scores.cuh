@@ -54,7 +54,7 @@ DEVICE void punch_holes(const Arguments& args, const Place& place, Offset step, 
     const Offset first_key = first_key_of_lane(place, step), count = CELL_WORDS * cells_of(args.keys);
     u32 words[OWN_ROWS][WORDS] = {};
     // Past the edges it loads the last query's or the last word again.
-    if constexpr (KNOWN_STEPS > 0) UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
+    if constexpr (HAS_BITS) UNROLL for (u32 row = 0; row < OWN_ROWS; row++) {
         const Offset query = lesser<Offset>(place.first_query + place.own_queries + query_of(row), args.summary_queries - 1);
         const u32* own = args.changes + (place.head / args.summary_heads * args.summary_queries + query) * count;
         EACH(WORDS) words[row][e] = own[args.keys % STEP_KEYS == 0 ? first_key / 32 + e : lesser<Offset>(first_key / 32 + e, count - 1)] >> first_key % 32;

@@ -74,7 +74,7 @@ struct Steps {
         EACH((STEP_KEYS + CELL_KEYS - 1) / CELL_KEYS) {
             Pack<float, 2> cell;
             cell.load<2>(args.summary + place_of_cell(args.keys, strip, lesser<Offset>(step * STEP_KEYS / CELL_KEYS + e, cells - 1)), true);
-            flags |= (vanishes(cell[0]) ? 0 : IS_SEEN) | (cell[1] == MINUS_INFINITY ? 0 : vanishes(cell[1]) ? HAS_HOLES : HAS_BIAS);
+            flags |= (vanishes(cell[0]) ? 0 : IS_SEEN) | (cell[1] == MINUS_INFINITY ? 0 : HAS_BITS && vanishes(cell[1]) ? HAS_HOLES : HAS_BIAS);
         }
         return flags;
     }

@@ -51,7 +51,7 @@ KERNEL(THREADS, 1) void attention_summary(const Arguments args) {
             }
         }
         const float facts[2] = {highest_of_lanes<SET_LANES>(highest), highest_of_lanes<SET_LANES>(highest_change)};
-        EACH(OWN_QUERIES) {
+        if constexpr (HAS_BITS) EACH(OWN_QUERIES) {
             UNROLL for (u32 apart = 1; apart < KEY_LANES; apart *= 2) changes[e] |= shuffle_xor(changes[e], apart);
             const u32 words[CELL_WORDS] = {(u32)changes[e], (u32)(changes[e] >> 32)};
             u32* to = args.changes + ((block_x() / strips * args.queries + query(e)) * cells + cell) * CELL_WORDS;

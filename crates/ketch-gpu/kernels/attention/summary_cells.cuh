@@ -3,7 +3,7 @@
 // The bias is cut into strips of CELL_QUERIES queries, and those into cells of CELL_KEYS keys. Each strip has a pair of
 // floats for each cell: its highest bias, and its highest among those that change a score. The second is minus infinity only
 // if there are none. One more pair starts with the strip's floor, which each of its queries' highest bias reaches.
-// Beside that, each query has a bit for each key, which is set where the score changes.
+// If it HAS_BITS, each query also has a bit for each key, which is set where the score changes.
 // `src/codegen/attention/summary.rs` has the same numbers.
 
 #include "common.cuh"

@@ -98,8 +98,8 @@ struct Codegen<'g> {
     choices: Vec<Vec<Step>>,
     /// The copies that have been materialized, by their type and innermost axis.
     copies: HashMap<(Value, DType, usize), Place>,
-    /// The summaries that have been made of attention's masks.
-    summaries: HashMap<&'g [Value], [Region; 2]>,
+    /// The summaries that have been made of attention's masks, with any bits.
+    summaries: HashMap<&'g [Value], (Region, Option<Region>)>,
 }
 
 impl<'g> Codegen<'g> {

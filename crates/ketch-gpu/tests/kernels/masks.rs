@@ -2,11 +2,11 @@
 
 use ketch_device::Device;
 use ketch_gpu::plan::Plan;
-use ketch_gpu::{Precision, lower_with_alternatives};
+use ketch_gpu::{Precision, lower, lower_with_alternatives};
 use ketch_ir::{DType, Tensor};
 use ketch_testing::{Case, random_tensor};
 
-use crate::{entries, is_real, last_step, optimized, run_plan, settings};
+use crate::{entries, is_real, last_step, optimized, run_plan, settings, simulator};
 
 on_every_device!(each_kind_of_mask_is_right, what_a_mask_does_not_hide_still_shows);
 
@@ -102,5 +102,21 @@ fn what_a_mask_does_not_hide_still_shows(device: &Device) {
         masked(DType::F16, hiding(f32::MIN, few), |keys, _| keys[last] = f32::NAN),
     ] {
         check(device, &case, Precision::F16, &["attention"]);
+    }
+}
+
+#[test]
+fn a_long_sequence_has_no_bit_for_each_score() {
+    let device = simulator();
+    for (length, has_bits) in [(16384, true), (16385, false)] {
+        let text = format!(
+            r#"%x = input "x" : f32[1,2,{length},8]
+            %m = input "m" : f32[1,1,{length},{length}]
+            %b = broadcast %m : f32[1,2,{length},{length}]
+            %y = attention %x, %x, %x, %b scale=0.5 guard=none : f32[1,2,{length},8]
+            output "y" = %y"#
+        );
+        let plan = lower(&optimized(&text.parse().unwrap()), &settings(&device, Precision::F16)).unwrap();
+        assert_eq!(plan.buffers.iter().any(|buffer| buffer.name.contains("changes")), has_bits, "{plan}");
     }
 }

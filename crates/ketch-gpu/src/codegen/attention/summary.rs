@@ -19,6 +19,8 @@ const LEAST_KEYS: i64 = 512;
 const LEAST_SCORES: i64 = 1 << 22;
 /// Each head that shares a bias would read it, where a summary does so once.
 const LEAST_HEADS: i64 = 2;
+/// These are 32 MiB. A larger mask gets no bits, since they grow with the square of a sequence's length.
+const MOST_WORDS: i64 = 1 << 23;
 
 kernel_config! {
     /// For `attention/summary.cu`.
@@ -29,6 +31,7 @@ kernel_config! {
         replaces: bool,
         bias: Functor,
         summary: Pointer,
+        has_bits: bool,
         changes: Pointer,
     }
 }
@@ -38,6 +41,7 @@ kernel_config! {
     pub(super) struct StepsConfig {
         known_steps: usize,
         summary: Pointer,
+        has_bits: bool,
         changes: Pointer,
         /// The heads that share each of the summary's biases, and the queries in one.
         summary_heads: Dim,
@@ -51,7 +55,7 @@ pub(super) struct Summary {
     /// The sizes along which the masks differ.
     shape: Shape,
     cells: Region,
-    changes: Region,
+    changes: Option<Region>,
     magnitudes: Region,
 }
 
@@ -75,10 +79,12 @@ impl StepsConfig {
     ) -> Self {
         let mut read =
             |region: Option<Region>, dtype| region.map_or(Pointer::null(dtype), |region| kernel.read(region, dtype));
+        let changes = summary.and_then(|summary| summary.changes);
         Self {
             known_steps,
             summary: read(summary.map(|summary| summary.cells), DType::F32),
-            changes: read(summary.map(|summary| summary.changes), DType::U32),
+            has_bits: changes.is_some(),
+            changes: read(changes, DType::U32),
             summary_heads: summary.map_or(1.into(), |summary| heads.floor_div(&summary.shape[0])),
             summary_queries: summary.map_or(1.into(), |summary| summary.shape[2].clone()),
             magnitudes: read(summary.map(|summary| summary.magnitudes), DType::F32),
@@ -90,11 +96,11 @@ impl Codegen<'_> {
     /// Adds the step that summarizes attention's masks, unless an earlier layer has.
     pub(super) fn summarize(&mut self, group: &Group, shape: Shape, magnitudes: Region) -> Summary {
         let masks = &self.graph[group.root].inputs[3..];
-        let [cells, changes] = match self.summaries.get(masks) {
+        let (cells, changes) = match self.summaries.get(masks) {
             Some(&regions) => regions,
             None => self.summary_of_masks(group, &shape),
         };
-        self.summaries.insert(masks, [cells, changes]);
+        self.summaries.insert(masks, (cells, changes));
         Summary { shape, cells, changes, magnitudes }
     }
 
@@ -103,13 +109,14 @@ impl Codegen<'_> {
         self.memory.whole(place.buffer)
     }
 
-    fn summary_of_masks(&mut self, group: &Group, shape: &Shape) -> [Region; 2] {
+    fn summary_of_masks(&mut self, group: &Group, shape: &Shape) -> (Region, Option<Region>) {
         let (masks, keys) = (&self.graph[group.root].inputs[3..], &shape[3]);
         let (strips, width) = (&shape[0] * shape[2].ceil_div(CELL_QUERIES), vector_width(keys, 8));
         let cells =
             self.vector_of(DType::F32, format!("{} summary", masks[0]), &strips * (keys.ceil_div(CELL_KEYS) + 1) * 2);
         let words = &shape[0] * &shape[2] * keys.ceil_div(CELL_KEYS) * (CELL_KEYS / u32::BITS as usize);
-        let changes = self.vector_of(DType::U32, format!("{} changes", masks[0]), words);
+        let changes =
+            words.less_than(MOST_WORDS + 1).then(|| self.vector_of(DType::U32, format!("{} changes", masks[0]), words));
         let mut at = Index::coordinates(&["head", "none", "line"], shape);
         at.push(Index::vector("vector", keys, width));
 
@@ -123,11 +130,12 @@ impl Codegen<'_> {
             width,
             replaces: masks.len() > 1,
             summary: kernel.write(cells, DType::F32),
-            changes: kernel.write(changes, DType::U32),
+            has_bits: changes.is_some(),
+            changes: changes.map_or(Pointer::null(DType::U32), |region| kernel.write(region, DType::U32)),
         };
         let geometry = Geometry::row(strips, THREADS, THREADS * size_of::<f32>());
         let step = kernel.finish("attention/summary.cu", config, geometry, Cost::default());
         self.push(group, vec![Step { name: format!("summary of a mask {shape}"), ..step }]);
-        [cells, changes]
+        (cells, changes)
     }
 }
