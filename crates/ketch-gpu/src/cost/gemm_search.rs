@@ -92,15 +92,18 @@ const WARP_SPECIALIZED_SHAPES: &[([usize; 5], usize)] = &[
     ([128, 96, 8, 1, 1], 128),
     ([128, 128, 8, 1, 1], 128),
     ([128, 128, 8, 1, 1], 256),
-    ([128, 160, 8, 1, 1], 128),
     ([128, 192, 8, 1, 1], 128),
-    ([128, 224, 8, 1, 1], 128),
     ([128, 256, 8, 1, 1], 128),
-    ([192, 96, 12, 1, 1], 128),
     ([192, 128, 12, 1, 1], 128),
+    ([256, 64, 16, 1, 1], 256),
+];
+/// Sizes between those, which fill more last waves. They have been timed only on floats of 16 bits and more.
+const BETWEEN_SHAPES: &[([usize; 5], usize)] = &[
+    ([128, 160, 8, 1, 1], 128),
+    ([128, 224, 8, 1, 1], 128),
+    ([192, 96, 12, 1, 1], 128),
     ([192, 160, 12, 1, 1], 128),
     ([192, 192, 12, 1, 1], 128),
-    ([256, 64, 16, 1, 1], 256),
 ];
 /// What halos add to `MMA_SHAPES`. Their A is cheap, so it is the weights that a tall tile saves.
 const HALO_MMA_SHAPES: &[[usize; 5]] =
@@ -172,6 +175,7 @@ impl GemmProblem {
         let has_wgmma = gpu.wgmma_rate.is_some() && self.transforms[1].is_none() && (self.has_weights || !is_split);
         let wgmma_shapes = if has_wgmma { WGMMA_SHAPES } else { &[] };
         let specialized = if has_wgmma && gpu.has_tma && !self.k_varies { WARP_SPECIALIZED_SHAPES } else { &[] };
+        let between = if specialized.is_empty() || self.has_bytes { &[] } else { BETWEEN_SHAPES };
         // Where one thread does all the loading, the others are only there to make up a group of four warps.
         let most_producers = if self.a_suits_tma && self.has_weights { 128 } else { usize::MAX };
         // A K tile of floats is two steps of the tensor cores. `wgmma` overlaps those, and `mma` can share them out.
@@ -186,6 +190,7 @@ impl GemmProblem {
             .chain(
                 specialized
                     .iter()
+                    .chain(between)
                     .map(|&(shape, producers)| (Instruction::Wgmma, shape, producers.min(most_producers))),
             )
             .filter(|&(instruction, shape, _)| shape[4] <= most_slices(instruction))

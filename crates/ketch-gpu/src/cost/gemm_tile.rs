@@ -28,7 +28,8 @@ pub struct GemmProblem {
     pub has_weights: bool,
     /// Whether B is 4-bit codes, which the threads that load unpack.
     pub has_codes: bool,
-    /// Whether the operands are 8-bit floats.
+    /// Whether the operands have 8 bits, and whether those are floats.
+    pub has_bytes: bool,
     pub is_fp8: bool,
     /// The vector width of an operand that goes through registers, if one does.
     pub computed_width: Option<usize>,

@@ -161,6 +161,7 @@ impl Codegen<'_> {
             k_varies: gemm.k.as_fixed().is_none(),
             has_weights: matches!(supplies[1], Supply::Packed),
             has_codes: matches!(supplies[1], Supply::Codes),
+            has_bytes: elements[0].bytes() == 1,
             is_fp8: elements[0].is_fp8(),
             computed_width: supplies.iter().any(is_computed).then_some(k_width),
             transforms: supplies.each_ref().map(|supply| supply.raw().map(|raw| raw.cost)),
