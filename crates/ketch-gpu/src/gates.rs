@@ -9,11 +9,11 @@ use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use ketch_cpu::fold;
-use ketch_ir::{DType, Derivation, Dim, Graph, Op, Result, Shape, Tensor, TensorType, Value};
+use ketch_ir::{DType, Derivation, Graph, Op, Result, Tensor, TensorType, Value};
 use ketch_opt::{Exactness, Matching, Rewriter, without_dead_code};
 
 use crate::codes::Codes;
+use crate::constants::part;
 use crate::gemm_shape::GemmShape;
 
 /// The biases and scales that may lie between a GEMM and its slices.
@@ -169,7 +169,8 @@ fn join(r: &mut Rewriter, old: &Graph, pair: &[(Value, Half); 2]) -> Result<Vec<
             r.with_origin(&old[half.gemm].origin, |r| r.graph_mut().slice(sums, axis, parity.into(), 2, width.into()))?;
         for step in half.steps.iter().map(|&step| &old[step]) {
             let Some(constant) = old.stored(step.inputs[1]) else { continue };
-            let constant = half_of(constant, axis, parity, width)?;
+            let constant =
+                if constant.len() == 1 { constant.clone() } else { part(constant, axis, parity * width, width)? };
             own = r.with_origin(&step.origin, |r| {
                 let constant = r.graph_mut().constant(constant);
                 let constant = r.graph_mut().broadcast(constant, &ty.shape)?;
@@ -179,16 +180,6 @@ fn join(r: &mut Rewriter, old: &Graph, pair: &[(Value, Half); 2]) -> Result<Vec<
         replaced.push((*value, own));
     }
     Ok(replaced)
-}
-
-fn half_of(constant: &Tensor, axis: usize, half: usize, width: usize) -> Result<Tensor> {
-    if constant.len() == 1 {
-        return Ok(constant.clone());
-    }
-    let rank = constant.shape().len();
-    let (mut starts, shape) = (vec![Dim::fixed(0); rank], Shape::of(constant.shape()).with(axis, width));
-    starts[axis] = (half * width).into();
-    fold(&Op::Slice { starts, steps: vec![1; rank] }, &[constant], &TensorType::new(constant.dtype(), shape))
 }
 
 /// Does so for every gated layer.

@@ -5,11 +5,14 @@
 // From a graph to a plan.
 mod pipeline;
 
-mod spare_channels;
 mod upsampling;
 mod weight_range;
 
+mod spare_channels;
+
 mod norm_gains;
+
+mod gates;
 
 mod codes;
 
@@ -38,8 +41,8 @@ pub mod compile;
 pub mod exec;
 
 // What all share.
+mod constants;
 mod error;
-mod gates;
 mod gemm_shape;
 pub mod plan;
 mod settings;

@@ -7,10 +7,10 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
-use ketch_cpu::fold;
-use ketch_ir::{Binary, Dim, Graph, Op, Result, Tensor, TensorType, Value};
+use ketch_ir::{Binary, Graph, Op, Result, Tensor, TensorType, Value};
 use ketch_opt::{Exactness, Matching, Rewriter, Rewritten, without_dead_code};
 
+use crate::constants::{applied, part};
 use crate::fuse::precision::operand_type;
 use crate::settings::Settings;
 use crate::weights::chunk_of;
@@ -73,16 +73,6 @@ fn family(graph: &Graph, users: &[Vec<Value>], first: Value, seen: &mut HashSet<
         }
     }
     is_closed.then_some([members, readers])
-}
-
-fn applied(op: Op, operands: &[&Tensor], shape_of: &Tensor, (axis, size): (usize, usize)) -> Result<Tensor> {
-    fold(&op, operands, &TensorType::new(shape_of.dtype(), shape_of.ty().shape.with(axis, size)))
-}
-
-fn part(tensor: &Tensor, axis: usize, start: usize, size: usize) -> Result<Tensor> {
-    let (mut starts, steps) = (vec![Dim::fixed(0); tensor.shape().len()], vec![1; tensor.shape().len()]);
-    starts[axis] = start.into();
-    applied(Op::Slice { starts, steps }, &[tensor], tensor, (axis, size))
 }
 
 /// A constant with its first few along an axis repeated at the end.

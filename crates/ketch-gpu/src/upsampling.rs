@@ -9,11 +9,11 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ketch_cpu::fold;
-use ketch_ir::{DType, Derivation, Graph, Op, Result, Shape, Tensor, TensorType, Value, Window};
+use ketch_ir::{DType, Derivation, Graph, Op, Result, Shape, Tensor, Value, Window};
 use ketch_opt::{Exactness, Matching, Rewriter, all_of, without_dead_code};
 
 use crate::settings::FLOAT16_RANGE;
+use crate::weights::converted;
 
 /// On a smaller image, reading the further weights takes longer than the multiplications that they save.
 const FEWEST_POSITIONS: i64 = 256;
@@ -41,18 +41,11 @@ impl SummedTaps {
     }
 }
 
-fn cast(tensor: Tensor, to: DType) -> Result<Tensor> {
-    if tensor.dtype() == to {
-        return Ok(tensor);
-    }
-    fold(&Op::Cast, &[&tensor], &TensorType::new(to, tensor.ty().shape))?.computed()
-}
-
 impl Derivation for SummedTaps {
     fn slice(&self, ranges: &[Range<usize>]) -> Result<Tensor> {
         let (window, terms) = (&self.weights.shape()[2..], self.terms(&ranges[2..]));
         let needed = [ranges[1].clone(), ranges[0].clone()].into_iter().chain(window.iter().map(|&size| 0..size));
-        let filters = cast(self.weights.slice(&needed.collect::<Vec<_>>())?, DType::F32)?;
+        let filters = converted(self.weights.slice(&needed.collect::<Vec<_>>())?, DType::F32)?;
         let (filters, taps) = (filters.elements::<f32>()?, window.iter().product::<usize>());
         let mut sums = Vec::with_capacity(filters.len() / taps * terms.len());
         for channel in 0..ranges[0].len() {
@@ -60,7 +53,7 @@ impl Derivation for SummedTaps {
                 sums.extend(terms.iter().map(|taps| taps.iter().map(|&tap| filter[tap]).sum::<f32>()));
             }
         }
-        cast(Tensor::new(&ranges.iter().map(Range::len).collect::<Vec<_>>(), &sums)?, self.weights.dtype())
+        converted(Tensor::new(&ranges.iter().map(Range::len).collect::<Vec<_>>(), &sums)?, self.weights.dtype())
     }
 
     fn rearranges(&self) -> Option<&[Tensor]> {

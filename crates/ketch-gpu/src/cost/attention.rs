@@ -24,9 +24,6 @@ const START: f64 = 2280.0;
 const MMA_TIME: f64 = 1.423;
 /// For each score.
 const SCORE: f64 = 0.169;
-/// That is so many instructions. An activation has its own, and some for narrowing its result and watching the range.
-const SOFTMAX_INSTRUCTIONS: f64 = 5.4;
-const NARROWING: f64 = 2.5;
 /// And for its bias, unless a summary spares most of those. For so few keys, they arrive during the start.
 const BIAS: f64 = 0.4;
 const FEW_KEYS: i64 = 128;
@@ -37,10 +34,6 @@ const CACHE: f64 = 0.0558;
 // For each step.
 const STEP: f64 = 115.0;
 const WARPGROUP_STEP: f64 = 120.0;
-/// For each wave: reading a summary, and the steps at a mask's edge.
-const SUMMARIZED_START: f64 = 3000.0;
-/// The share of an MLP's time that is left where other blocks on its multiprocessor multiply during its activation.
-const SHARED_MLP_TIME: f64 = 0.74;
 /// For each partial result.
 const JOIN: f64 = 0.0511;
 /// How much longer a warp takes with no other to fill its waits.
@@ -56,6 +49,15 @@ const OVERLAPPED_START: f64 = 500.0;
 const OVERLAPPED_STAGES: usize = 3;
 /// With fewer, little overlaps.
 const FEWEST_OVERLAPPED_STEPS: i64 = 6;
+
+// Estimates, which were not part of that fit.
+/// `SCORE` is so many instructions. An activation has its own, and some for narrowing its result and watching the range.
+const SOFTMAX_INSTRUCTIONS: f64 = 5.4;
+const NARROWING: f64 = 2.5;
+/// For each wave: reading a summary, and the steps at a mask's edge.
+const SUMMARIZED_START: f64 = 3000.0;
+/// The share of an MLP's time that is left where other blocks on its multiprocessor multiply during its activation.
+const SHARED_MLP_TIME: f64 = 0.74;
 
 /// Where the keys vary, the steps that a block keeps flags for.
 const MOST_KNOWN_STEPS: usize = 1024;

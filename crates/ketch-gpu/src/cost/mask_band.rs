@@ -27,12 +27,13 @@ impl MaskBand {
             element.and_then(|element| element.to_f64().ok()).is_none_or(|bias| bias[0] > HIDING)
         };
         let reach = |most: usize, key_at: &dyn Fn(usize) -> usize| {
-            let bits = (0..=most.checked_ilog2().unwrap_or(0)).rev().map(|bit| 1 << bit);
-            let seen =
-                bits.fold(
-                    0,
-                    |seen, more| if seen + more <= most && is_seen(key_at(seen + more)) { seen + more } else { seen },
-                );
+            let mut seen = 0;
+            for bit in (0..=most.checked_ilog2().unwrap_or(0)).rev() {
+                let further = seen + (1 << bit);
+                if further <= most && is_seen(key_at(further)) {
+                    seen = further;
+                }
+            }
             if seen == most { keys } else { seen }
         };
         is_seen(own).then(|| Self { behind: reach(own, &|by| own - by), ahead: reach(keys - 1 - own, &|by| own + by) })

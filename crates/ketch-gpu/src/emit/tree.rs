@@ -44,7 +44,7 @@ pub enum ExprKind {
     Position(Index),
     /// What an earlier statement has named.
     Local(Local),
-    /// One of the `values` that the kernel passes in, counted from this position.
+    /// One of the `values` that the kernel passes in: every `step`th, counted from `first`.
     Given { first: usize, step: usize },
     /// One of the `raw` elements that the kernel passes in, each of which serves so many neighbours.
     Raw { repeats: usize },

@@ -2,7 +2,7 @@
 //!
 //! The second GEMM is then the anchor, and its kernel also computes the first and that one's epilogue.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use ketch_ir::{DType, Graph, Op, Value};
 
@@ -14,11 +14,10 @@ use crate::cost::attention::AttentionSizes;
 use crate::cost::gemm_tile::{Method, epilogue_instructions};
 use crate::gemm_shape::GemmShape;
 use crate::settings::Settings;
+use crate::weights::chunk_of;
 
 /// A warp keeps its rows' results in registers. With 256, the tiles that fit are slower than two GEMMs.
-const WIDEST: i64 = 192;
-/// Each row of its operands is copied in chunks of so many elements.
-const CHUNK: i64 = 8;
+const WIDEST: usize = 192;
 /// For each multiprocessor. Every block reads all the weights, so with fewer rows two GEMMs spread the work better.
 const FEWEST_ROWS: i64 = 128;
 /// Two GEMMs have better tiles, and so win unless memory holds them back. One kernel is used where multiplying takes at most
@@ -64,18 +63,17 @@ impl Mlps {
         groups: &mut Vec<Group>,
         refusals: &mut Refusals,
     ) -> Self {
-        let (mut mlps, mut taken) = (Self::default(), HashSet::new());
+        let mut mlps = Self::default();
         groups.retain(|first| {
             let Some((second, half)) =
-                second_gemm(graph, uses, numerics, first).filter(|_| !taken.contains(&first.root))
+                second_gemm(graph, uses, numerics, first).filter(|_| mlps.hidden_layer(first.root).is_none())
             else {
                 return true;
             };
-            if let Some(reason) = fault_of_sizes(graph, settings, first, second) {
+            if let Some(reason) = fault_of_sizes(&sizes(graph, first, second), half, settings) {
                 refusals.add(first.root, Attempt::Mlp(second), reason.to_owned());
                 return true;
             }
-            taken.insert(second);
             mlps.0.insert(second, HiddenLayer { group: first.clone(), half });
             false
         });
@@ -107,21 +105,20 @@ fn second_gemm(graph: &Graph, uses: &Uses, numerics: &Numerics, first: &Group) -
     fits.then_some((second, half))
 }
 
-fn fault_of_sizes(graph: &Graph, settings: &Settings, first: &Group, second: Value) -> Option<&'static str> {
-    let (GemmShape { m, n: hidden, k, .. }, n) = (GemmShape::of(graph, first.root), GemmShape::of(graph, second).n);
-    let [k, hidden, n] = [k, hidden, n].map(|size| size.pin());
+fn fault_of_sizes(sizes: &AttentionSizes, half: DType, settings: &Settings) -> Option<&'static str> {
+    let (m, k, hidden, n) = (&sizes.queries, sizes.key_size, sizes.keys.pin() as usize, sizes.value_size);
     // For each hidden element, which has two bytes.
     let multiplying = 2.0 * (k + n) as f64 / settings.gpu.operations_per_second(settings.gpu.f16_rate());
     let moving = 4.0 / settings.gpu.size.bandwidth;
     if k.max(n) > WIDEST {
         Some("their rows are too wide for registers")
-    } else if [k, hidden, n].iter().any(|size| size % CHUNK != 0) {
+    } else if [k, hidden, n].iter().any(|size| size % chunk_of(half) != 0) {
         Some("their rows are not whole chunks")
     } else if hidden < k + n || m.hint() < FEWEST_ROWS * settings.multiprocessors() as i64 {
         Some("the hidden layer is too small to be worth it")
     } else if multiplying > MOST_ARITHMETIC * moving {
         Some("arithmetic bounds them on this GPU, and not memory")
-    } else if sizes(graph, first, second).tiles(settings, &[Method::Direct]).is_empty() {
+    } else if sizes.tiles(settings, &[Method::Direct]).is_empty() {
         Some("no tile fits this GPU")
     } else {
         None

@@ -35,4 +35,9 @@ impl Group {
         let find = |wanted| self.epilogue.iter().copied().find(|&member| parity(graph, member) == Some(wanted));
         find(0).zip(find(1)).map(Into::into)
     }
+
+    /// How many of the root's columns each result takes.
+    pub fn columns_per_result(&self, graph: &Graph) -> usize {
+        if self.paired_columns(graph).is_some() { 2 } else { 1 }
+    }
 }

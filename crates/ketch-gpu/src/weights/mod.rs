@@ -155,7 +155,7 @@ impl Chunk<'_> {
 }
 
 /// Between float32 and a 16-bit float, in either direction.
-fn converted(tensor: Tensor, dtype: DType) -> Result<Tensor> {
+pub fn converted(tensor: Tensor, dtype: DType) -> Result<Tensor> {
     if tensor.dtype() == dtype {
         return Ok(tensor);
     }

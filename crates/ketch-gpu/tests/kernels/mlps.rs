@@ -102,15 +102,18 @@ fn an_mlp_serves_other_sizes(device: &Device) {
 fn other_mlps_keep_two_kernels() {
     let settings = small_card(&Device::sim(Simulation::default()), Precision::F16);
     for (text, reason) in [
-        (mlp("200", [16, 64], "output \"h\" = %h"), ""),
-        (mlp("200", [16, 64], "output \"a\" = %a"), ""),
-        (mlp("20", [16, 64], ""), "too small"),
-        (mlp("200", [264, 600], ""), "too wide"),
-        (mlp("200", [20, 64], ""), "not whole chunks"),
+        (mlp("200", [16, 64], "output \"h\" = %h"), None),
+        (mlp("200", [16, 64], "output \"a\" = %a"), None),
+        (mlp("20", [16, 64], ""), Some("too small")),
+        (mlp("200", [264, 600], ""), Some("too wide")),
+        (mlp("200", [20, 64], ""), Some("not whole chunks")),
     ] {
         let graph = optimized(&layer(&text).graph);
         assert!(!entries(&lower(&graph, &settings).unwrap()).contains(&"mlp_fused"), "{text}");
-        assert!(fusion_text(&graph, &settings).unwrap().contains(reason), "{text}");
+        let explained = fusion_text(&graph, &settings).unwrap();
+        if let Some(reason) = reason {
+            assert!(explained.contains(reason), "{text}");
+        }
     }
 }
 

@@ -253,7 +253,7 @@ impl<'g> Gemm<'g> {
     /// With results in vectors of `width` columns, and operands computed in vectors of `k_width`.
     fn config(&self, kernel: &mut KernelBuilder<'_, '_>, group: &Group, width: usize, k_width: usize) -> GemmConfig {
         let (batch, row) = (Index::coordinate("batch", &self.batch), Index::coordinate("line", &self.m));
-        let columns = if group.paired_columns(self.graph).is_some() { 2 } else { 1 };
+        let columns = group.columns_per_result(self.graph);
         let at = self.result_at(&batch, &row, &Index::vector("vector", &self.n.floor_div(columns), width / columns));
         let result = kernel.fused(width / columns).into_result(&COORDINATES, group, at);
         GemmConfig { m: self.m.clone(), n: self.n.clone(), k: self.k.clone(), result, width, k_width }

@@ -174,8 +174,7 @@ impl Codegen<'_> {
                 let cost = if is_copy { 1 } else { self.memory.fusion.costs[gemm.a.index()] };
                 HaloSizes { instructions: cost * channels, ..halo.sizes }
             }),
-            epilogue: epilogue_instructions(self.graph, &group.epilogue)
-                / if group.paired_columns(self.graph).is_some() { 2 } else { 1 },
+            epilogue: epilogue_instructions(self.graph, &group.epilogue) / group.columns_per_result(self.graph),
         };
         Prepared { gemm, group, elements, supplies, a_for_tma, problem }
     }
