@@ -4,9 +4,10 @@
 //! something, and leaves all others where they are.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::ops::Range;
 
+// Each trip of a loop looks dozens of long names up, and a short trip takes the host longer than the GPU.
+use foldhash::HashMap;
 use ketch_ir::{Sizes, Tensor, byte_count};
 
 use super::formula::{Formula, integers};
@@ -135,6 +136,7 @@ impl<M: Machine> Activation<'_, M> {
             Given::Constant(ref tensor) => Ok(tensor.clone().into()),
             Given::Computed(ref formula) => Ok(formula.evaluate(sizes, &[])?.into()),
         };
+        self.values.borrow_mut().reserve(compiled.as_ref().gives.len());
         for (name, given) in &compiled.as_ref().gives {
             let item = given.try_map(tensor)?;
             self.values.borrow_mut().insert(name.clone(), item);

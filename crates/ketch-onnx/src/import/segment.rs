@@ -41,7 +41,7 @@ impl Section {
             Given::Trimmed { output: position, axis, .. } => (output(&self.graph, *position), Some(*axis)),
             Given::Input(position) => (self.segment.inputs[*position].1.clone(), None),
             Given::Constant(tensor) => (tensor.ty(), None),
-            Given::Computed(formula) => (output(&formula.0, 0), None),
+            Given::Computed(formula) => (output(&formula.graph, 0), None),
         };
         let size = |(axis, dim): (usize, &Dim)| dim.as_fixed().filter(|_| Some(axis) != trimmed)?.try_into().ok();
         Some(ty.shape.iter().enumerate().map(size).collect())

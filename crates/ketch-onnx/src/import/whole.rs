@@ -52,7 +52,7 @@ pub fn import(model: &Model, scope: Scope, inputs: &[Input]) -> Result<Imported>
     model.outputs().iter().zip(outputs).for_each(|(port, value)| graph.add_output(&port.name, value));
     // Nothing will repeat the probes, so the sizes in them must not change.
     let formulas = || folder.probes.iter().map(|probe| &probe.formula);
-    for node in formulas().flat_map(|formula| formula.0.values().map(|value| &formula.0[value])) {
+    for node in formulas().flat_map(|formula| formula.graph.values().map(|value| &formula.graph[value])) {
         node.ty.shape.iter().chain(node.op.dims()).for_each(|dim| _ = dim.pin());
     }
     let is_read = |name: &str| formulas().any(|formula| formula.inputs().any(|input| input == name));
