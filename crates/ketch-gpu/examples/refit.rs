@@ -1,8 +1,9 @@
 //! Refits the GEMMs' cost model to times that tuning logged, and judges it on layers that are left out of the fit.
 //!
 //!     KETCH_LOG=ketch_gpu::tune=trace ketch bench MODEL --fp16 --tune 2>> times.log
-//!     cargo run --release --example refit ARCH times.log [WORD...]
+//!     cargo run --release --example refit ARCH=times.log... [WORD...]
 //!
+//! Times of an older architecture's kernels on a newer card have an ARCH such as `sm_86-on-sm_90a`.
 //! With words, only the constants whose names have one of them move. It prints new values for `cost/gemm_costs.rs`.
 
 use std::error::Error;
@@ -23,28 +24,39 @@ const SHARED_ERROR_WEIGHT: f64 = 0.05;
 const STIFFNESS: f64 = 1.0;
 /// Picks that are slower than the best by this share are listed.
 const LARGE_MISS: f64 = 0.1;
+/// Constants that change by less are not.
+const LEAST_MOVE: f64 = 0.02;
 
-struct Layers<'a> {
-    layers: Vec<&'a Measurement>,
+struct Layer {
+    measured: Measurement,
     settings: Settings,
 }
 
-fn noise(layer: &Measurement) -> f64 {
-    PLAN_NOISE * layer.plan_microseconds / layer.count as f64
+struct Layers<'a> {
+    layers: Vec<&'a Layer>,
 }
 
-fn best_time(layer: &Measurement) -> f64 {
-    layer.candidates.iter().map(|candidate| candidate.2).fold(f64::INFINITY, f64::min)
+fn noise(layer: &Layer) -> f64 {
+    PLAN_NOISE * layer.measured.plan_microseconds / layer.measured.count as f64
+}
+
+fn best_time(layer: &Layer) -> f64 {
+    layer.measured.candidates.iter().map(|candidate| candidate.2).fold(f64::INFINITY, f64::min)
 }
 
 impl Layers<'_> {
     /// Each candidate's predicted and measured time.
-    fn times(&self, layer: &Measurement, costs: &GemmCosts) -> Vec<(f64, f64)> {
-        layer.candidates.iter().map(|(_, tiling, time)| (tiling.microseconds(&self.settings, costs), *time)).collect()
+    fn times(&self, layer: &Layer, costs: &GemmCosts) -> Vec<(f64, f64)> {
+        layer
+            .measured
+            .candidates
+            .iter()
+            .map(|(_, tiling, time)| (tiling.microseconds(&layer.settings, costs), *time))
+            .collect()
     }
 
     fn loss(&self, costs: &GemmCosts) -> f64 {
-        let of_layer = |layer: &&Measurement| {
+        let of_layer = |layer: &&Layer| {
             let (times, best) = (self.times(layer, costs), best_time(layer));
             let least = times.iter().map(|time| time.0).fold(f64::INFINITY, f64::min);
             // A candidate that is slow, and is known to be, need not be predicted well.
@@ -65,7 +77,7 @@ impl Layers<'_> {
     /// For each layer, the share by which the model's pick is slower than the best candidate, and that pick's name.
     fn misses(&self, costs: &GemmCosts) -> Vec<(f64, &str)> {
         let misses = self.layers.iter().filter_map(|layer| {
-            let timed = self.times(layer, costs).into_iter().zip(&layer.candidates);
+            let timed = self.times(layer, costs).into_iter().zip(&layer.measured.candidates);
             let ((predicted, measured), (name, ..)) = timed.min_by(|a, b| a.0.0.total_cmp(&b.0.0))?;
             Some(((measured - best_time(layer)) / predicted, name.as_str()))
         });
@@ -79,9 +91,9 @@ impl Layers<'_> {
     }
 
     /// Coordinate descent on the logarithms of the constants at these positions.
-    fn fit(&self, free: &[usize]) -> GemmCosts {
+    fn fit(&self, start: GemmCosts, free: &[usize]) -> GemmCosts {
         let scaled = |logarithms: &[f64]| {
-            let mut costs = GemmCosts::FITTED;
+            let mut costs = start;
             free.iter().zip(logarithms).for_each(|(&at, logarithm)| *costs.each()[at].1 *= logarithm.exp());
             costs
         };
@@ -103,39 +115,50 @@ impl Layers<'_> {
     }
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
-    let arguments: Vec<_> = env::args().skip(1).collect();
-    let [arch, log, words @ ..] = &arguments[..] else { return Err("usage: refit ARCH LOG [WORD...]".into()) };
-    let gpu = arch.parse::<Arch>()?.typical();
+/// The layers in a log, which is given as `ARCH=LOG`.
+fn read((arch, log): (&str, &str)) -> Result<Vec<Layer>, Box<dyn Error>> {
+    let gpu = match arch.split_once("-on-") {
+        Some((older, card)) => {
+            card.parse::<Arch>()?.typical().restricted_to(older.parse()?).ok_or("that card cannot run those kernels")?
+        }
+        None => arch.parse::<Arch>()?.typical(),
+    };
     let settings = Settings { gpu, precision: Precision::F16, libraries: Default::default() };
     let log = fs::read_to_string(log)?;
     let lines = log.lines().filter_map(|line| line.split_once("measured: "));
-    let mut all = lines.map(|(_, json)| serde_json::from_str(json)).collect::<Result<Vec<Measurement>, _>>()?;
+    lines.map(|(_, json)| Ok(Layer { measured: serde_json::from_str(json)?, settings })).collect()
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let (logs, words): (Vec<_>, Vec<_>) = env::args().skip(1).partition(|argument| argument.contains('='));
+    let logs = logs.iter().filter_map(|log| log.split_once('=')).map(read).collect::<Result<Vec<_>, _>>()?;
+    let mut all: Vec<_> = logs.into_iter().flatten().collect();
+    let mut old = GemmCosts::of(&all.first().ok_or("usage: refit ARCH=LOG... [WORD...]")?.settings.gpu);
     all.retain(|layer| best_time(layer) > 4.0 * noise(layer));
 
     // Layers of one size differ only in their epilogues, so they stay on one side.
-    let size = |layer: &Measurement| layer.candidates[0].0.split('(').next().unwrap_or_default().to_owned();
+    let size = |layer: &Layer| layer.measured.candidates[0].0.split('(').next().unwrap_or_default().to_owned();
     let mut sizes: Vec<_> = all.iter().map(size).collect();
     sizes.sort();
     sizes.dedup();
     if sizes.len() < HELD_OUT {
         return Err(format!("the log has the times of {} sizes of layer, which is too few", sizes.len()).into());
     }
-    let is_held_out = |layer: &&Measurement| sizes.binary_search(&size(layer)).is_ok_and(|rank| rank % HELD_OUT == 0);
+    let is_held_out = |layer: &&Layer| sizes.binary_search(&size(layer)).is_ok_and(|rank| rank % HELD_OUT == 0);
     let (held_out, fitted) = all.iter().partition(is_held_out);
-    let [held_out, fitted] = [held_out, fitted].map(|layers| Layers { layers, settings });
+    let [held_out, fitted] = [held_out, fitted].map(|layers| Layers { layers });
 
-    let mut old = GemmCosts::FITTED;
     let names: Vec<_> = old.each().into_iter().map(|(name, _)| name).collect();
     let is_free = |&at: &usize| words.is_empty() || words.iter().any(|word| names[at].contains(word));
     let free: Vec<_> = (0..names.len()).filter(is_free).collect();
-    let mut new = fitted.fit(&free);
+    let new = fitted.fit(old, &free);
     for (title, set) in [("fitted", &fitted), ("left out", &held_out)] {
         let (count, before, after) = (set.layers.len(), set.regret(&old), set.regret(&new));
         println!("{count} layers {title}: picks were {before:.1}% slower than the best, and are {after:.1}%");
         let misses = set.misses(&new).into_iter().filter(|miss| miss.0 > LARGE_MISS);
         misses.for_each(|(share, name)| println!("  {:.0}%: {name}", 100.0 * share));
     }
-    free.iter().for_each(|&at| println!("{}: {:.3},", names[at], new.each()[at].1));
+    let moved = free.iter().filter(|&&at| (*new.clone().each()[at].1 / *old.each()[at].1).ln().abs() > LEAST_MOVE);
+    moved.for_each(|&at| println!("{}: {:.3},", names[at], new.clone().each()[at].1));
     Ok(())
 }

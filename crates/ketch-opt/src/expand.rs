@@ -4,8 +4,8 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use ketch_ir::{
-    AttentionOperands, Binary, Blocks, DType, Graph, KeyMask, Node, Op, Result, SoftmaxGuard, TensorType, UnpackBy,
-    Value,
+    AttentionOperands, Binary, Blocks, DType, Graph, KeyMask, Node, Op, Result, SoftmaxGuard, Tail, TensorType,
+    UnpackBy, Value,
 };
 
 use crate::Exactness;
@@ -16,7 +16,7 @@ use crate::rules::masks::drawn;
 /// A mask for more pairs of a query and a key is computed where it is used.
 const MOST_PAIRS: usize = 1 << 26;
 
-/// What a target makes of quantisation.
+/// What a target makes of quantisation and of masks.
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
     /// The arithmetic with which it takes codes out of bytes.
@@ -27,12 +27,19 @@ pub struct Abilities {
     pub quantizes_bytes: bool,
     /// The 8-bit floats that it multiplies as they are, where both operands have the same.
     pub multiplies: &'static [DType],
+    /// Whether, in attention with these operands, it never looks at a key that is masked for every query.
+    pub skips_masked_keys: fn(&Graph, &[Value]) -> bool,
 }
 
 impl Abilities {
     /// Those of the target `cpu`, which fuses only arithmetic on floats.
-    pub const CPU: Self =
-        Self { unpacking: UnpackBy::Floors, moves_zero_points: false, quantizes_bytes: false, multiplies: &[] };
+    pub const CPU: Self = Self {
+        unpacking: UnpackBy::Floors,
+        moves_zero_points: false,
+        quantizes_bytes: false,
+        multiplies: &[],
+        skips_masked_keys: |_, _| false,
+    };
 
     pub(crate) fn lacks(self, graph: &Graph, value: Value) -> bool {
         let node = &graph[value];
@@ -107,6 +114,11 @@ impl Expansion<'_> {
             }
             Op::Attention { scoring, mask: Some(mask) } => {
                 require!(let Some(operands) = AttentionOperands::new(Some(mask), &inputs));
+                let is_masked = scoring.guard == SoftmaxGuard::Masked && mask.fill == f32::NEG_INFINITY.to_bits();
+                // What is unwritten then needs no zeros in its place.
+                let is_skipped = is_masked && (self.abilities.skips_masked_keys)(self.old, &node.inputs);
+                let mask =
+                    KeyMask { tail: mask.tail.map(|tail| if is_skipped { Tail::Padding } else { tail }), ..mask };
                 let exported =
                     if scoring.guard == SoftmaxGuard::Masked { None } else { with_constant_band(r, mask, operands)? };
                 let mut dense = exported.map_or_else(|| r.graph_mut().spell_key_mask(mask, operands), Ok)?;

@@ -251,6 +251,13 @@ DEVICE float min_or_nan(float a, float b) {
 #endif
 }
 
+// Loads 16 aligned bytes. Gives zeros, and does not read `global`, unless `real`.
+DEVICE void load_chunk(u32 (&to)[4], const void* global, bool real) {
+    uint4 chunk = {};
+    if (real) chunk = *(const uint4*)global;
+    to[0] = chunk.x, to[1] = chunk.y, to[2] = chunk.z, to[3] = chunk.w;
+}
+
 // Asynchronous copies of 16 aligned bytes. A thread's copies have landed once it has committed them and
 // waited until at most PENDING newer groups remain. Other threads see them after a barrier.
 

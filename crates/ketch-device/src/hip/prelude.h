@@ -113,15 +113,20 @@ template <class Float> DEVICE Float rounded_product(Float a, Float b) {
 DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
-// Copies go through registers and land at once. Other blocks on the compute unit hide their latency.
+// Copies go through registers and land at once.
 
 // What a copy that is not real reads. With no branch around each load, a thread's loads are all in flight together.
 __attribute__((device, aligned(16), visibility("hidden"))) u32 ketch_zeros[4];
 
-DEVICE void copy_async(void* shared, const void* global, bool real) {
-    typedef u32 Chunk __attribute__((vector_size(16)));
-    *(Chunk*)shared = *(const __attribute__((address_space(1))) Chunk*)(u64)(real ? global : ketch_zeros);
+typedef u32 KetchChunk __attribute__((vector_size(16)));
+DEVICE KetchChunk ketch_chunk(const void* global, bool real) {
+    return *(const __attribute__((address_space(1))) KetchChunk*)(u64)(real ? global : ketch_zeros);
 }
+DEVICE void load_chunk(u32 (&to)[4], const void* global, bool real) {
+    const KetchChunk chunk = ketch_chunk(global, real);
+    UNROLL for (u32 i = 0; i < 4; i++) to[i] = chunk[i];
+}
+DEVICE void copy_async(void* shared, const void* global, bool real) { *(KetchChunk*)shared = ketch_chunk(global, real); }
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void wait_for_copies() {}
 

@@ -240,6 +240,11 @@ template <class Float> DEVICE Float rounded_product(Float a, Float b) { return a
 DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
+DEVICE void load_chunk(u32 (&to)[4], const void* global, bool real) {
+    struct alignas(16) Chunk { u32 words[4]; } chunk = {};
+    if (real) chunk = *(const Chunk*)global;
+    for (u32 i = 0; i < 4; i++) to[i] = chunk.words[i];
+}
 SIM_CALL void copy_async(void* shared, const void* global, bool real) { sim::calls.copy_async(shared, global, real); }
 SIM_CALL void commit_copies() { sim::calls.commit_copies(); }
 template <int PENDING> SIM_CALL void wait_for_copies() { sim::calls.wait_for_copies(PENDING); }

@@ -142,7 +142,11 @@ impl GpuSpec {
             return None;
         };
         let older = arch.typical();
+        // Turing's instructions have half the K of later ones, and take as long.
+        let pace = if capability < 80 && own >= 80 { 0.5 } else { 1.0 };
         let mma = self.mma.zip(older.mma).map(|(own, older)| Mma {
+            f16_rate: pace * own.f16_rate,
+            int8_rate: pace * own.int8_rate,
             bf16_rate: older.bf16_rate.and(own.bf16_rate),
             has_fp8: older.has_fp8 && own.has_fp8,
             ..own

@@ -10,6 +10,7 @@
 // its own order of slots, its own first, so that lanes can swap partial sums with no choice of registers.
 
 #include "attention/scoring.cuh"
+#include "attention/kv_cache.cuh"
 #include "cluster.cuh"
 
 static_assert(IS_POWER_OF_TWO<TEAM> && TEAM <= LANES && THREADS % LANES == 0, "a team's lanes meet in a butterfly");
@@ -19,9 +20,12 @@ static_assert(BIASED == IS_PRESENT<Bias> && REPLACES == IS_PRESENT<Keep> && BIAS
 static_assert(SPLIT == 1 || HAS_CLUSTERS, "splitting the keys takes a cluster");
 
 constexpr u32 TEAMS = THREADS / TEAM, OWNERS = TEAM / AT_ONCE, WARPS = THREADS / LANES;
-constexpr u32 KEY_HELD = (KEY_SIZE / WIDTH + TEAM - 1) / TEAM, VALUE_HELD = (VALUE_SIZE / WIDTH + TEAM - 1) / TEAM;
+typedef LanePart<Key, KEY_SIZE> Keys;
+typedef LanePart<Value, VALUE_SIZE> Values;
 // A row of partial results is whole quads of sums, and then one with its largest score and its sum of weights.
 constexpr u32 QUADS = (VALUE_SIZE + 3) / 4, PITCH = 4 * QUADS + 4, PART = TILE_QUERIES * PITCH;
+// The queries follow those rows in shared memory, and then any new key and value.
+constexpr u32 STAGED = ((TILE_QUERIES + 1) * KEY_SIZE + VALUE_SIZE + 1) / 2 * 2;
 
 // What a score is worth beside the largest. While that is minus infinity, subtracting it would give NaN.
 DEVICE float weight(float score, float peak) { return exponential(score - (peak == MINUS_INFINITY ? 0 : peak), APPROXIMATE); }
@@ -38,34 +42,15 @@ DEVICE float own_product(float (&parts)[AT_ONCE]) {
     return parts[0];
 }
 
-// A lane's part of a row of COUNT elements.
-template <class Operand, u32 COUNT, u32 HELD> struct LanePart {
-    Operand vectors[HELD];
-
-    static DEVICE u32 vector(u32 slot) { return slot * TEAM + thread_index() % TEAM; }
-    static DEVICE bool has(u32 slot) { return (slot + 1) * TEAM * WIDTH <= COUNT || vector(slot) * WIDTH < COUNT; }
-
-    DEVICE void locate(const Arguments& args, Offset head, Offset line) { EACH(HELD) vectors[e].locate(args, head, line, has(e) ? vector(e) : 0); }
-    DEVICE void fetch(const Arguments& args) { EACH(HELD) vectors[e].fetch(args); }
-    DEVICE void evaluate(const Arguments& args, float (&elements)[HELD * WIDTH]) {
-        UNROLL for (u32 slot = 0; slot < HELD; slot++) {
-            float values[WIDTH];
-            vectors[slot].evaluate(args, values);
-            EACH(WIDTH) elements[slot * WIDTH + e] = has(slot) ? values[e] : 0;
-        }
-    }
-};
-typedef LanePart<Value, VALUE_SIZE, VALUE_HELD> Values;
-
 // One query's results so far. The `total` has the weights of the lane's own keys alone.
 struct OnlineSoftmax {
-    float peak = MINUS_INFINITY, total = 0, sums[VALUE_HELD * WIDTH] = {};
+    float peak = MINUS_INFINITY, total = 0, sums[Values::ELEMENTS] = {};
 
     DEVICE void raise_peak(float higher) {
         const float fade = weight(peak, higher);
         peak = higher;
         total *= fade;
-        EACH(VALUE_HELD * WIDTH) sums[e] *= fade;
+        EACH(Values::ELEMENTS) sums[e] *= fade;
     }
 
     // Takes the score of the lane's own key, and gives its weight.
@@ -84,9 +69,9 @@ struct OnlineSoftmax {
         UNROLL for (u32 apart = TEAM; apart < LANES; apart *= 2) highest = fmaxf(highest, shuffle_xor(highest, apart));
         raise_peak(highest);
         UNROLL for (u32 apart = OWNERS; apart < LANES; apart *= 2) total += shuffle_xor(total, apart);
-        UNROLL for (u32 apart = TEAM; apart < LANES; apart *= 2) EACH(VALUE_HELD * WIDTH) sums[e] += shuffle_xor(sums[e], apart);
+        UNROLL for (u32 apart = TEAM; apart < LANES; apart *= 2) EACH(Values::ELEMENTS) sums[e] += shuffle_xor(sums[e], apart);
         if (thread_index() % LANES >= TEAM) return;
-        EACH(VALUE_HELD * WIDTH) if (Values::has(e / WIDTH)) row[Values::vector(e / WIDTH) * WIDTH + e % WIDTH] = sums[e];
+        EACH(Values::ELEMENTS) if (Values::has(e / WIDTH)) row[Values::vector(e / WIDTH) * WIDTH + e % WIDTH] = sums[e];
         if (thread_index() % LANES == 0) row[4 * QUADS] = peak, row[4 * QUADS + 1] = total;
     }
 };
@@ -110,52 +95,70 @@ template <u32 COUNT> struct Quad {
 
 KERNEL(THREADS, 1) void attention_simt(const Arguments args) {
     release_next_kernel();
-    const Offset down = (args.queries + TILE_QUERIES - 1) / TILE_QUERIES, head = block_x() / down, first_query = block_x() % down * TILE_QUERIES;
+    const Offset down = (args.queries + TILE_QUERIES - 1) / TILE_QUERIES, head = block_x() / down, tile = block_x() % down;
+    const Offset first_query = tile * TILE_QUERIES;
     const auto query = [&](u32 row) { return lesser<Offset>(first_query + row, args.queries - 1); };
     const u32 rank = SPLIT > 1 ? block_z() : 0;
     float* parts = (float*)shared_memory();
     float* received = parts + WARPS * PART;
-    void* mbarrier = received + SPLIT * PART;
-    static_assert((WARPS + SPLIT) * PART * sizeof(float) + MBARRIER_BYTES <= SHARED_BYTES, "those fit");
+    float* staged = received + SPLIT * PART;
+    void* mbarrier = staged + STAGED;
+    static_assert(((WARPS + SPLIT) * PART + STAGED) * sizeof(float) + MBARRIER_BYTES <= SHARED_BYTES, "those fit");
     if constexpr (SPLIT > 1) {
         if (thread_index() == 0) open_mbarrier(mbarrier, rank == 0 ? SPLIT * PART * sizeof(float) : 0);
         cluster_arrive();
     }
-    LanePart<Query, KEY_SIZE, KEY_HELD> queries[TILE_QUERIES];
-    EACH(TILE_QUERIES) queries[e].locate(args, head, query(e));
+    KvCache<Key, KeyCache, KEY_SIZE> key_cache{staged + TILE_QUERIES * KEY_SIZE};
+    KvCache<Value, ValueCache, VALUE_SIZE> value_cache{key_cache.staged + KEY_SIZE};
+    key_cache.prefetch_past(args, head, tile * SPLIT + rank, down * SPLIT);
+    value_cache.prefetch_past(args, head, tile * SPLIT + rank, down * SPLIT);
+    SharedRows<Query, TILE_QUERIES, KEY_SIZE> queries;
+    queries.locate(args, head, query);
     if constexpr (SPLIT > 1) cluster_wait();
     wait_for_previous_kernel();
-    float q[TILE_QUERIES][KEY_HELD * WIDTH];
-    EACH(TILE_QUERIES) queries[e].fetch(args);
-    EACH(TILE_QUERIES) queries[e].evaluate(args, q[e]);
+    queries.fetch(args);
+    const Offset place = APPENDS ? element_of<Place, i64>(args, head) : 0;
+    key_cache.fetch_step(args, head, place), value_cache.fetch_step(args, head, place);
 
-    OnlineSoftmax running[TILE_QUERIES];
-    NO_UNROLL for (Offset first_key = 0; first_key < args.keys; first_key += AT_ONCE * SPLIT * TEAMS) {
-        const auto key = [&](u32 slot) { return first_key + ((slot ^ own_key()) * SPLIT + rank) * TEAMS + thread_index() / TEAM; };
-        float scores[TILE_QUERIES] = {};
-        bool is_kept[TILE_QUERIES];
+    // What a team has of a step.
+    float scores[TILE_QUERIES];
+    bool is_kept[TILE_QUERIES];
+    RowUse uses[AT_ONCE];
+    Keys keys[AT_ONCE];
+    Values values[AT_ONCE];
+    Offset first_key = 0;
+    const auto key = [&](u32 slot) { return first_key + ((slot ^ own_key()) * SPLIT + rank) * TEAMS + thread_index() / TEAM; };
+    const auto fetch_keys = [&] {
         u32 is_own_seen = false;
         EACH(TILE_QUERIES) {
+            scores[e] = 0;
             if constexpr (BIASED) scores[e] = element_of<Bias, float>(args, head, query(e), lesser<Offset>(key(0), args.keys - 1));
             if (key(0) >= args.keys) scores[e] = MINUS_INFINITY;
             is_kept[e] = key(0) < args.keys && (GUARD != Guard::Masked || scores[e] != MINUS_INFINITY);
             is_own_seen |= is_kept[e];
             if constexpr (REPLACES) is_kept[e] &= element_of<Keep, u8>(args, head, query(e), lesser<Offset>(key(0), args.keys - 1));
         }
-        // Masked keys are not read, so the unused room of a cache costs little.
-        bool is_seen[AT_ONCE];
-        LanePart<Key, KEY_SIZE, KEY_HELD> keys[AT_ONCE];
-        Values values[AT_ONCE];
-        EACH(AT_ONCE) is_seen[e] = of_slot(is_own_seen, e);
-        EACH(AT_ONCE) if (is_seen[e]) {
-            keys[e].locate(args, head, key(e)), keys[e].fetch(args);
-            values[e].locate(args, head, key(e)), values[e].fetch(args);
+        EACH(AT_ONCE) uses[e] = RowUse::of(args, key(e), of_slot(is_own_seen, e), place, tile, down);
+        EACH(AT_ONCE) {
+            keys[e] = {}, values[e] = {};
+            if (uses[e].is_loaded) keys[e].fetch(args, head, key(e)), values[e].fetch(args, head, key(e));
         }
+    };
+    // The first keys are on their way while the queries wait for what they look up, such as rotary embeddings.
+    fetch_keys();
+    queries.stage(args, staged, [](u32, const float*) {});
+    key_cache.stage_step(args, head, place, tile + rank == 0), value_cache.stage_step(args, head, place, tile + rank == 0);
+    sync_block();
+    float q[TILE_QUERIES][Keys::ELEMENTS];
+    EACH(TILE_QUERIES) Keys::read(staged + e * KEY_SIZE, q[e]);
+
+    OnlineSoftmax running[TILE_QUERIES];
+    NO_UNROLL while (true) {
         float products[TILE_QUERIES][AT_ONCE] = {}, shares[TILE_QUERIES];
         UNROLL for (u32 slot = 0; slot < AT_ONCE; slot++) {
-            float k[KEY_HELD * WIDTH] = {};
-            if (is_seen[slot]) keys[slot].evaluate(args, k);
-            UNROLL for (u32 row = 0; row < TILE_QUERIES; row++) EACH(KEY_HELD * WIDTH) products[row][slot] += q[row][e] * k[e];
+            float k[Keys::ELEMENTS] = {};
+            key_cache.read(args, keys[slot], head, key(slot), uses[slot], k);
+            UNROLL for (u32 row = 0; row < TILE_QUERIES; row++) EACH(Keys::ELEMENTS) products[row][slot] += q[row][e] * k[e];
         }
         EACH(TILE_QUERIES) {
             const float product = own_product(products[e]);
@@ -164,13 +167,15 @@ KERNEL(THREADS, 1) void attention_simt(const Arguments args) {
             if (GUARD == Guard::Kept && !is_kept[e]) shares[e] = 0;
         }
         UNROLL for (u32 slot = 0; slot < AT_ONCE; slot++) {
-            float v[VALUE_HELD * WIDTH] = {};
-            if (is_seen[slot]) values[slot].evaluate(args, v);
+            float v[Values::ELEMENTS] = {};
+            value_cache.read(args, values[slot], head, key(slot), uses[slot], v);
             UNROLL for (u32 row = 0; row < TILE_QUERIES; row++) {
                 const float share = of_slot(shares[row], slot);
-                EACH(VALUE_HELD * WIDTH) running[row].sums[e] += share * v[e];
+                EACH(Values::ELEMENTS) running[row].sums[e] += share * v[e];
             }
         }
+        if ((first_key += AT_ONCE * SPLIT * TEAMS) >= args.keys) break;
+        fetch_keys();
     }
 
     EACH(TILE_QUERIES) running[e].deposit(parts + thread_index() / LANES * PART + e * PITCH);
@@ -198,10 +203,7 @@ KERNEL(THREADS, 1) void attention_simt(const Arguments args) {
             EACH(WIDTH) values[e] = quad.sums[first + e] * share;
             if (needs_zero_weights(quad.facts[1])) {
                 weigh_by_zero(values, [&](Offset key, float (&value)[WIDTH]) {
-                    Value operand;
-                    operand.locate(args, head, key, (number % QUADS * 4 + first) / WIDTH);
-                    operand.fetch(args);
-                    operand.evaluate(args, value);
+                    value_cache.read_vector(args, head, key, (number % QUADS * 4 + first) / WIDTH, place, value);
                 }, args.keys);
             }
             result.store(args, values);

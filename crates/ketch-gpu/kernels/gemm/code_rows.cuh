@@ -25,7 +25,7 @@ template <class Side> struct CodeRows<Side, true> {
     }
 
     // Follows `fetch` for the same K tile.
-    DEVICE void store(char* to, Offset k_tile) const {
+    DEVICE void store(const Arguments&, const Tile&, char* to, Offset k_tile) const {
         UNROLL for (u32 turn = 0; turn < TURNS; turn++) UNROLL for (u32 own = 0; own < HALVES; own++) EACH(2) {
             const u32 row = strip(turn) * STRIP + CodeLane::row(CodeLane::quad(), e), k = own * HALF_TILE_K + CodeLane::eighth() * 8;
             if (exists(turn)) store_eight(Element{}, tiles[turn], HALVES == 2 ? own : k_tile % 2, e, to, row, k / Side::CHUNK_K);

@@ -31,7 +31,7 @@ constexpr u32 RUN_COLUMNS = SHUFFLES_COLUMNS ? 8 : 2;
 constexpr u32 CLUSTER_K = HAS_CLUSTERS ? SPLIT_K : 1;
 
 static_assert(sizeof(A::Element) == sizeof(B::Element), "both operands advance through K together");
-static_assert(STAGES * STAGE_K_TILES > 0 && (RESIDENT || STAGES >= 2), "one stage is filled while another is multiplied");
+static_assert(STAGES * STAGE_K_TILES > 0, "there is room for a K tile");
 
 // A block's position in the GEMM.
 struct Tile {
@@ -106,3 +106,5 @@ struct TileB : OperandTile<B, TILE_N> {
 // block's K, and none is used twice.
 constexpr u32 K_TILE_BYTES = TileA::BYTES + TileB::BYTES, STAGE_BYTES = STAGE_K_TILES * K_TILE_BYTES + HALO_BYTES;
 static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES, "the stages fit");
+
+DEVICE char* stage_of_step(Offset step) { return shared_memory() + step % STAGES * STAGE_BYTES; }

@@ -1,5 +1,6 @@
 // Brings A and B into K tiles, with the last PRODUCERS threads of the block. `Side` is `TileA` or `TileB`.
 
+#include "gemm/chunks.cuh"
 #include "gemm/code_rows.cuh"
 
 static_assert(PRODUCERS <= THREADS, "the producers are in the block");
@@ -20,7 +21,7 @@ template <class Side> struct OwnChunks {
     static DEVICE u32 row(u32 turn) { return turn * DOWN + producer_index() / ACROSS; }
     static DEVICE bool exists(u32 turn) { return (turn + 1) * DOWN <= Side::LINES || row(turn) < Side::LINES; }
 
-    static DEVICE u32 position(u32 turn) {
+    static DEVICE u32 offset(u32 turn) {
         static_assert(PRODUCERS % ACROSS == 0, "a row has a thread for each chunk");
         // The swizzle repeats every eight rows.
         if (DOWN % 8 == 0) return Side::position(row(0), producer_index() % ACROSS) + turn * DOWN * Side::ROW_BYTES;
@@ -35,60 +36,64 @@ template <class Side> struct OwnChunks {
     }
 };
 
-// Starts copying an operand's rows, with zeros for what lies past its edges.
-template <class Side> DEVICE void copy_rows(const Arguments& args, const Tile& tile, char* to, Offset k_tile) {
-    typedef OwnChunks<Side> Own;
-    EACH(Own::TURNS) {
-        if (!Own::exists(e)) break;
-        bool real;
-        const void* from = Own::source(args, tile, k_tile, e, real);
-        copy_async(to + Own::position(e), from, real);
-    }
-}
-
-// Computes an operand's rows and stores them.
-template <class Side> DEVICE void compute_rows(const Arguments& args, const Tile& tile, char* to, Offset k_tile) {
-    constexpr u32 LINES = Side::LINES, ACROSS = Side::ROW_CHUNKS, CHUNK_K = Side::CHUNK_K;
-    constexpr u32 VECTORS = CHUNK_K / K_WIDTH, TURNS = (LINES * ACROSS + PRODUCERS - 1) / PRODUCERS;
+// This thread's share of an operand's K tile that is computed.
+template <class Side> struct ComputedRows {
+    static constexpr u32 LINES = Side::LINES, ACROSS = Side::ROW_CHUNKS, CHUNK_K = Side::CHUNK_K;
+    static constexpr u32 VECTORS = CHUNK_K / K_WIDTH, TURNS = (LINES * ACROSS + PRODUCERS - 1) / PRODUCERS;
     static_assert(CHUNK_K % K_WIDTH == 0 && PRODUCERS % ACROSS == 0, "a chunk is whole vectors, and has one thread");
+
+    typename Side::Compute operands[TURNS][VECTORS];
+
     // Single elements are not neighbours along K, so neighbouring threads take neighbouring rows instead.
     // With a thread for each row, all arithmetic on K then folds to constants.
-    const auto row = [](u32 turn) {
+    static DEVICE u32 row(u32 turn) {
         return LINES == PRODUCERS && K_WIDTH == 1 ? producer_index()
                : K_WIDTH == 1                     ? (turn * PRODUCERS + producer_index()) % LINES
                                                   : (turn * PRODUCERS + producer_index()) / ACROSS;
-    };
-    const auto chunk = [](u32 turn) {
+    }
+    static DEVICE u32 chunk(u32 turn) {
         return LINES == PRODUCERS && K_WIDTH == 1 ? turn
                : K_WIDTH == 1                     ? (turn * PRODUCERS + producer_index()) / LINES
                                                   : producer_index() % ACROSS;
-    };
-    const auto exists = [](u32 turn) { return (turn + 1) * PRODUCERS <= LINES * ACROSS || turn * PRODUCERS + producer_index() < LINES * ACROSS; };
-    const auto first_k = [&](u32 turn, u32 vector) { return k_tile * TILE_K + chunk(turn) * CHUNK_K + vector * K_WIDTH; };
+    }
+    static DEVICE bool exists(u32 turn) { return (turn + 1) * PRODUCERS <= LINES * ACROSS || turn * PRODUCERS + producer_index() < LINES * ACROSS; }
+    static DEVICE Offset first_k(Offset k_tile, u32 turn, u32 vector) { return k_tile * TILE_K + chunk(turn) * CHUNK_K + vector * K_WIDTH; }
 
-    typename Side::Compute operands[TURNS][VECTORS];
-    UNROLL for (u32 turn = 0; turn < TURNS; turn++) EACH(VECTORS) {
-        if (!exists(turn)) continue;
-        // Past the edges it loads the first line or vector again, which spares a branch.
-        const Offset line = Side::has_line(args, tile, row(turn)) ? Side::line(tile, row(turn)) : 0;
-        operands[turn][e].locate(args, tile.batch, line, has_k(args, first_k(turn, e)) ? first_k(turn, e) / K_WIDTH : 0);
-        operands[turn][e].fetch(args);
-    }
-    Peaks<1> peaks;
-    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
-        if (!exists(turn)) continue;
-        typename Side::Number elements[CHUNK_K];
-        UNROLL for (u32 vector = 0; vector < VECTORS; vector++) {
-            typename Side::Number values[K_WIDTH];
-            // What lies past K is not watched, so that the compiler can drop its loads.
-            Peaks<1> seen = peaks;
-            operands[turn][vector].evaluate(args, values, seen);
-            if (has_k(args, first_k(turn, vector))) peaks = seen;
-            EACH(K_WIDTH) elements[vector * K_WIDTH + e] = has_k(args, first_k(turn, vector)) ? values[e] : 0;
+    DEVICE void fetch(const Arguments& args, const Tile& tile, Offset k_tile) {
+        UNROLL for (u32 turn = 0; turn < TURNS; turn++) EACH(VECTORS) {
+            if (!exists(turn)) continue;
+            // Past the edges it loads the first line or vector again, which spares a branch.
+            const Offset line = Side::has_line(args, tile, row(turn)) ? Side::line(tile, row(turn)) : 0, k = first_k(k_tile, turn, e);
+            operands[turn][e].locate(args, tile.batch, line, has_k(args, k) ? k / K_WIDTH : 0);
+            operands[turn][e].fetch(args);
         }
-        store_pack<CHUNK_K>((typename Side::Element*)(to + Side::position(row(turn), chunk(turn))), elements);
     }
-    peaks.report();
+
+    DEVICE void store(const Arguments& args, const Tile&, char* to, Offset k_tile) {
+        Peaks<1> peaks;
+        UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
+            if (!exists(turn)) continue;
+            typename Side::Number elements[CHUNK_K];
+            UNROLL for (u32 vector = 0; vector < VECTORS; vector++) {
+                typename Side::Number values[K_WIDTH];
+                // What lies past K is not watched, so that the compiler can drop its loads.
+                Peaks<1> seen = peaks;
+                operands[turn][vector].evaluate(args, values, seen);
+                const bool is_real = has_k(args, first_k(k_tile, turn, vector));
+                if (is_real) peaks = seen;
+                EACH(K_WIDTH) elements[vector * K_WIDTH + e] = is_real ? values[e] : 0;
+            }
+            store_pack<CHUNK_K>((typename Side::Element*)(to + Side::position(row(turn), chunk(turn))), elements);
+        }
+        peaks.report();
+    }
+};
+
+// Both steps of `ComputedRows` or `CodeRows` at once.
+template <class Rows> DEVICE void fetch_and_store(const Arguments& args, const Tile& tile, char* to, Offset k_tile) {
+    Rows rows;
+    rows.fetch(args, tile, k_tile);
+    rows.store(args, tile, to, k_tile);
 }
 
 // Packed weights are padded to `args.k_tiles` K tiles and `args.padded_n` columns. Each `args.sharing` neighbours in the batch, such
@@ -97,14 +102,14 @@ template <class Side> DEVICE const char* packed_rows(const Arguments& args, cons
     return (const char*)(Side::weights(args) + ((tile.batch / args.sharing * args.k_tiles + k_tile) * args.padded_n + tile.first_column) * TILE_K);
 }
 
-// Asks L2 for the packed weights that do not fit the stages. The blocks that share them each ask for a part.
-template <class Side> DEVICE void prefetch_weights(const Arguments& args, const Tile& tile) {
+// Asks L2 for the packed weights past those of the FIRST steps. The blocks that share them each ask for a part.
+template <class Side, u32 FIRST> DEVICE void prefetch_weights(const Arguments& args, const Tile& tile) {
     if constexpr (Side::SUPPLY == Supply::Packed && !RESIDENT) {
         const Offset down = (args.m + TILE_M - 1) / TILE_M, sharer = tile.batch % args.sharing * down + tile.first_row / TILE_M;
-        const Offset lines = (args.steps - STAGES) * STAGE_K_TILES * TILE_N;
-        if (args.steps <= STAGES) return;
+        const Offset lines = (args.steps - FIRST) * STAGE_K_TILES * TILE_N;
+        if (args.steps <= FIRST) return;
         NO_UNROLL for (Offset line = sharer * PRODUCERS + producer_index(); line < lines; line += args.sharing * down * PRODUCERS) {
-            const Offset k_tile = first_k_tile(args) + STAGES * STAGE_K_TILES + line / TILE_N, row = line % TILE_N;
+            const Offset k_tile = first_k_tile(args) + FIRST * STAGE_K_TILES + line / TILE_N, row = line % TILE_N;
             if (k_tile < args.k_tiles && tile.first_column + row < args.padded_n) prefetch(packed_rows<Side>(args, tile, k_tile) + row * Side::ROW_BYTES);
         }
     }

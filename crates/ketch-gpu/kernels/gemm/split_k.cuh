@@ -26,7 +26,9 @@ DEVICE bool meet_in_memory(const Arguments& args, Accumulators& accumulators) {
     if (!*is_last) return false;
 
     accumulators.clear();
-    NO_UNROLL for (u32 part = 0; part < SPLIT_K; part++) UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
+    // A small tile's parts are all loaded together, since each trip to L2 takes longer than the adding.
+    constexpr u32 AT_ONCE = SPLIT_K * QUADS <= 24 ? SPLIT_K : 1;
+    _Pragma("unroll AT_ONCE") for (u32 part = 0; part < SPLIT_K; part++) UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
         Pack<Accumulator, 4> values;
         values.load<4>(place(part, quad), true);
         EACH(4) accumulators.at(4 * quad + e) += values[e];

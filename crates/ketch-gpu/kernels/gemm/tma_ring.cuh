@@ -9,6 +9,7 @@ constexpr u32 MBARRIERS_OFFSET = STAGES * STAGE_BYTES > PARTIAL_END ? STAGES * S
 // With MULTICAST, each of a cluster's two blocks fetches half of the weights for both.
 constexpr u32 PARTNERS = MULTICAST ? 2 : 1;
 
+static_assert(RESIDENT || STAGES >= 2, "one stage is filled while another is multiplied");
 static_assert(STAGE_K_TILES == 1, "each K tile has its own mbarriers");
 static_assert(MBARRIERS_OFFSET + 2 * STAGES * MBARRIER_BYTES <= SHARED_BYTES, "the mbarriers fit");
 
@@ -48,11 +49,11 @@ template <class Side> DEVICE void fill(const Arguments& args, const Tile& tile, 
             copy_box(to + e * Side::PANEL_BYTES, &Side::map(args), first_byte, Side::line(tile, 0), ring.full(), policy);
         }
     } else if constexpr (Side::SUPPLY == Supply::Copied) {
-        copy_rows<Side>(args, tile, to, k_tile);
+        copy_chunks<OwnChunks<Side>>(args, tile, to, k_tile);
         mbarrier_arrive_after_copies(ring.full());
     } else {
-        if constexpr (Side::SUPPLY == Supply::Codes) codes.store(to, k_tile);
-        else compute_rows<Side>(args, tile, to, k_tile), fence_async_proxy();
+        if constexpr (Side::SUPPLY == Supply::Codes) codes.store(args, tile, to, k_tile);
+        else fetch_and_store<ComputedRows<Side>>(args, tile, to, k_tile), fence_async_proxy();
         mbarrier_arrive(ring.full());
     }
 }

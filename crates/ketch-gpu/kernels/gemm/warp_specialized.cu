@@ -43,7 +43,7 @@ DEVICE void load_tiles(const Arguments& args) {
     const Tile first = own_tile(args, block_x());
     if (HAS_WEIGHTS && producer_index() < lesser<Offset>(STAGES, own_k_tiles(args)))
         fill<TileB>(args, first, Ring{producer_index()}, first_k_tile(args) + producer_index());
-    prefetch_weights<TileB>(args, first);
+    prefetch_weights<TileB, STAGES>(args, first);
     prepare_to_fill<TileA>(args, first);
     // The codes of two K tiles are loaded while those of the two before are unpacked. All loads share one scoreboard, so a
     // thread that waits for any waits for all: they cannot take turns.

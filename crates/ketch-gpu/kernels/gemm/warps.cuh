@@ -17,6 +17,8 @@ struct Position {
     Offset k_tile;
 };
 
+DEVICE Position position_of_step(const Arguments& args, const Tile& tile, Offset step) { return {args, tile, first_k_tile(args) + step * STAGE_K_TILES}; }
+
 // A warp's part of the tile.
 struct WarpPart {
     u32 first_row, first_column, k_slice;

@@ -70,7 +70,7 @@ const SPLIT_FEED: f64 = 5.5 / 32.0;
 const SPLIT_SCORE: f64 = 3.0 / 32.0;
 /// The time of a warp's multiply-adds, as a multiple of that at their peak rate, if a lane has four rows.
 const FMA_TIME: f64 = 1.5;
-/// The most elements of a step that wait in a thread's registers.
+/// The most of a thread's registers that a step may wait in.
 const MOST_FETCHED: usize = 64;
 
 /// The tile configuration: a block's share of the work. `attention/flash_tile.cuh` explains the terms.
@@ -83,7 +83,9 @@ pub struct FlashTile {
     pub warp_queries: usize,
     pub warps_kv: usize,
     pub warp_keys: usize,
-    /// Whether the next step waits only in registers, at the price of a second barrier.
+    /// Whether the next step waits in registers, since it is computed or there are no asynchronous copies.
+    pub holds_step: bool,
+    /// Whether it waits only there, at the price of a second barrier.
     has_one_stage: bool,
     /// Whether the main loop is `attention/loop_overlapped.cuh`.
     is_overlapped: bool,
@@ -172,10 +174,11 @@ impl FlashTile {
         operands.max(partials) + mbarriers + self.known_steps(sizes)
     }
 
-    /// The elements of the next step that wait in a thread's registers.
+    /// The registers of a thread in which the next step waits.
     fn fetched(&self, sizes: &AttentionSizes) -> usize {
         let of = |size: usize| (self.warps_kv * self.warp_keys * size.div_ceil(16) * 2).div_ceil(self.threads()) * 8;
-        if self.method == Method::Direct { 0 } else { of(sizes.key_size) + of(sizes.value_size) }
+        let elements = if self.holds_step { of(sizes.key_size) + of(sizes.value_size) } else { 0 };
+        if self.method == Method::Direct { elements / 2 } else { elements }
     }
 
     /// The registers that a thread's operands, scores and results take.
@@ -331,7 +334,7 @@ impl AttentionSizes {
         let mut offer = |method, instruction, warps: &[(usize, usize)], steps: &[(usize, usize)]| {
             for &(warps_q, warps_kv) in warps {
                 for &(warp_queries, warp_keys) in steps {
-                    let has_one_stage = false;
+                    let (holds_step, has_one_stage) = (method != Method::Direct || !gpu.has_async_copy, false);
                     let tile = FlashTile {
                         lanes,
                         method,
@@ -340,6 +343,7 @@ impl AttentionSizes {
                         warp_queries,
                         warps_kv,
                         warp_keys,
+                        holds_step,
                         has_one_stage,
                         is_overlapped: false,
                     };
@@ -350,7 +354,7 @@ impl AttentionSizes {
                     if can_overlap && gpu.has_tma && (steps >= FEWEST_OVERLAPPED_STEPS || self.activation.is_some()) {
                         tiles.push(FlashTile { is_overlapped: true, ..tile });
                     }
-                    let has_choice = method != Method::Direct && !tile.takes_one_step(self);
+                    let has_choice = holds_step && !tile.takes_one_step(self);
                     tiles.extend(
                         [tile].into_iter().chain(has_choice.then_some(FlashTile { has_one_stage: true, ..tile })),
                     );

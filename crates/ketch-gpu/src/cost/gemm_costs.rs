@@ -1,6 +1,8 @@
 //! The constants of `gemm_time.rs`. The example `refit` fits them to times that `--tune` logs.
 //!
-//! They are in cycles unless their names say otherwise. All GPUs share them, with the rates and sizes of their own `GpuSpec`.
+//! They are in cycles unless their names say otherwise. A GPU has them with the rates and sizes of its own `GpuSpec`.
+
+use ketch_device::GpuSpec;
 
 macro_rules! costs {
     ($($(#[$comment:meta])* $name:ident: $value:expr,)*) => {
@@ -11,8 +13,8 @@ macro_rules! costs {
         }
 
         impl GemmCosts {
-            /// Those that plans are made with.
-            pub const FITTED: Self = Self { $($name: $value,)* };
+            /// As they were fitted with PDL.
+            const WITH_PDL: Self = Self { $($name: $value,)* };
 
             /// Each with its name.
             pub fn each(&mut self) -> Vec<(&'static str, &mut f64)> {
@@ -47,8 +49,9 @@ costs! {
     /// On top of that, divided among the blocks that want the same weights.
     queued_own_column: 2.94,
 
-    /// The time of `wgmma`, as a multiple of that at its peak rate and the sustained clock.
+    /// The time of `wgmma` and of `mma`, as a multiple of that at its peak rate and the sustained clock.
     wgmma_time: 0.934,
+    mma_time: 1.0,
 
     // For each copy that a thread issues, and each stage that it waits for.
     copy: 5.8,
@@ -56,8 +59,21 @@ costs! {
     barrier: 47.4,
     ring_barrier: 165.0,
     latency: 1070.0,
-    /// For each of a thread's accumulators in each K tile, when its own warp issues the instructions.
-    mma_step: 4.53,
+    /// One if a step's latency adds to its multiplying, and zero if they overlap as well as other activities do.
+    latency_exposure: 1.0,
+    /// What is left of a barrier's cost where a warp reads ahead.
+    ahead_barrier_share: 0.535,
+    /// A warp's wait for the fragments of each turn, where it does not.
+    fragment_wait: 0.0,
+    /// Where a stage waits in registers: its latency, a second barrier, and how much longer a copy and a row take.
+    held_latency: 262.0,
+    held_barrier: 115.0,
+    held_copy_time: 2.4,
+    held_row_time: 2.58,
+    /// What a single stage adds for each of a K tile's rows and columns, since no warp multiplies while those are stored.
+    one_stage_row: 0.3,
+    /// The time that a warp takes to issue its `mma`s, as a multiple of that at their peak rate.
+    mma_issue_time: 0.754985,
 
     // For each instruction of a transform: one warp's share of its multiprocessor, and the wait in one thread.
     transform: 0.3,
@@ -122,4 +138,46 @@ costs! {
     overlap_share: 0.254,
     /// Of its deferred part, how much the next tile's multiplying hides.
     deferred_share: 0.685,
+}
+
+impl GemmCosts {
+    /// As they were fitted to the kernels of sm_86 and sm_75, on an H200. Nothing hides a kernel's start, or its weights' loading.
+    const WITHOUT_PDL: Self = Self {
+        launch_microseconds: 2.43,
+        start: 63.5,
+        copied_row: 1.24,
+        copied_row_window: 0.117,
+        copied_column: 1.42,
+        shared_row: 1.3,
+        cache_row: 0.465,
+        cache_column: 0.912,
+        mma_time: 1.03,
+        copy: 2.14,
+        copy_window: 0.561,
+        barrier: 152.0,
+        latency: 195.0,
+        latency_exposure: 0.579,
+        fragment_wait: 7.42,
+        mma_issue_time: 0.423,
+        halo_row: 3.73,
+        halo_copy: 5.22,
+        halo_column_time: 0.317,
+        halo_barrier: 53.0,
+        halo_start: 136.0,
+        halo_address: 12.8,
+        halo_exposed_share: 0.094,
+        memory_exchange: 1630.0,
+        memory_exchange_sum: 0.089,
+        block_exchange: 15.3,
+        block_exchange_sum: 0.119,
+        store: 0.102,
+        far_store: 0.474,
+        overlap_share: 0.309,
+        ..Self::WITH_PDL
+    };
+
+    /// Those that a GPU's plans are made with.
+    pub fn of(gpu: &GpuSpec) -> Self {
+        if gpu.has_pdl { Self::WITH_PDL } else { Self::WITHOUT_PDL }
+    }
 }

@@ -29,6 +29,27 @@ const MMA_SHAPES: &[[usize; 5]] = &[
     [128, 64, 4, 2, 1],
     [128, 128, 2, 4, 1],
 ];
+/// More of those, for a GPU with no `wgmma`. A warp reads less of shared memory for each product, the larger its part is.
+const LARGE_MMA_SHAPES: &[[usize; 5]] = &[
+    [32, 96, 2, 1, 4],
+    [64, 64, 2, 1, 4],
+    [64, 96, 2, 1, 2],
+    [64, 96, 4, 1, 2],
+    [64, 128, 2, 2, 1],
+    [64, 128, 2, 2, 2],
+    [96, 64, 2, 2, 2],
+    [96, 128, 2, 4, 1],
+    [128, 64, 2, 2, 2],
+    [128, 96, 4, 1, 1],
+    [128, 128, 2, 2, 1],
+    [128, 192, 4, 2, 1],
+    [128, 256, 2, 4, 1],
+    [160, 128, 2, 4, 1],
+    [192, 128, 4, 2, 1],
+    [256, 64, 4, 1, 1],
+    [256, 64, 4, 2, 1],
+    [256, 128, 4, 2, 1],
+];
 /// A lane does best with 8 x 8 results or more, so small tiles slice K.
 const SIMT_SHAPES: &[[usize; 5]] = &[
     [16, 32, 1, 1, 4],
@@ -133,6 +154,9 @@ const HALO_WGMMA_SHAPES: &[[usize; 5]] = &[
 ];
 /// The columns of four K tiles whose codes fit the registers of 128 producers.
 const MOST_CODE_COLUMNS: usize = 192;
+/// The K tiles that a stage may have if it waits in registers, and the most of those that a thread gives to it.
+const HELD_K_TILES: [usize; 6] = [1, 2, 3, 4, 6, 8];
+const MOST_STAGE_REGISTERS: usize = 96;
 /// The stages of a halo that is resident are unrolled, up to so many fragments in each warp.
 const MOST_UNROLLED_FRAGMENTS: usize = 160;
 
@@ -185,7 +209,8 @@ impl GemmProblem {
             _ => 2,
         };
         let mma_shapes = if shuns_mma && has_wgmma && self.m > 32 { &[] } else { MMA_SHAPES };
-        (mma_shapes.iter().map(|&shape| (Instruction::Mma, shape, 0)))
+        let large = if gpu.wgmma_rate.is_none() && !is_split { LARGE_MMA_SHAPES } else { &[] };
+        (mma_shapes.iter().chain(large).map(|&shape| (Instruction::Mma, shape, 0)))
             .chain(wgmma_shapes.iter().map(|&shape| (Instruction::Wgmma, shape, 0)))
             .chain(
                 specialized
@@ -205,8 +230,8 @@ impl GemmProblem {
     /// Every tile that the kernel can run on this GPU and that is not plainly wasteful. With no transform or halo there is always one.
     pub fn tiles(&self, settings: &Settings) -> Vec<TileConfig> {
         let (gpu, k_tiles) = (&settings.gpu, self.k_tiles);
-        // A trip through memory is worth it beside the long main loops of float32. Each tile has a counter of its own.
-        let may_split_k = gpu.has_clusters || (self.method != Method::Direct && !self.tiles_vary);
+        // Where blocks meet in memory, each tile has a counter of its own.
+        let may_split_k = gpu.has_clusters || !self.tiles_vary;
         let mut tiles = Vec::new();
         for (instruction, [m, n, warps_m, warps_n, warps_k], producers) in self.shapes(settings) {
             if m >= 2 * self.m.max(32) || n >= self.n + 32 {
@@ -233,6 +258,8 @@ impl GemmProblem {
                     producers,
                     multicast: false,
                     deferring: false,
+                    holds_stage: false,
+                    reads_ahead: false,
                 };
                 if !tile.fits_registers(self, settings) {
                     continue;
@@ -246,6 +273,10 @@ impl GemmProblem {
                 {
                     continue;
                 }
+                if !gpu.has_async_copy {
+                    tiles.extend(self.with_held_stages(tile, own, settings));
+                    continue;
+                }
                 // Leaving room for more blocks also lets the next kernel start early.
                 for sharing in [1, 2, 4] {
                     let budget = gpu.shared_bytes_for(sharing);
@@ -256,6 +287,7 @@ impl GemmProblem {
                 }
             }
         }
+        tiles.iter_mut().for_each(|tile| *tile = self.reading_ahead(*tile, settings).unwrap_or(*tile));
         let can_multicast = |tile: &&TileConfig| {
             let is_worth_it = tile.producers > 0 && tile.split_k == 1 && tile.n >= 128 && k_tiles >= 4;
             is_worth_it && self.has_weights && !self.m_varies && self.m.div_ceil(tile.m).is_multiple_of(2)
@@ -275,11 +307,42 @@ impl GemmProblem {
         [tiles, deferring].concat()
     }
 
+    /// The tile with one stage or two of each size that fits, for a block that has `own` K tiles.
+    fn with_held_stages(&self, tile: TileConfig, own: usize, settings: &Settings) -> Vec<TileConfig> {
+        let mut sizes = match (&self.halo, self.computed_width) {
+            (Some(halo), _) => vec![halo.k_tiles()],
+            // The loads of a stage are unrolled, and computed ones are long.
+            (_, Some(..4)) => vec![1],
+            _ if self.method == Method::Simt || self.k_varies => vec![1],
+            _ => HELD_K_TILES.map(|most| own.div_ceil(own.div_ceil(most))).to_vec(),
+        };
+        sizes.dedup();
+        let staged = |stage_k_tiles: usize| {
+            let most_stages = if own > stage_k_tiles || self.k_varies { 2 } else { 1 };
+            (1..=most_stages).map(move |stages| TileConfig { stages, stage_k_tiles, holds_stage: true, ..tile })
+        };
+        let fits = |tile: &TileConfig| {
+            tile.shared_bytes() <= settings.gpu.shared_bytes_per_block
+                && tile.stage_registers(self) <= MOST_STAGE_REGISTERS
+                && tile.fits_registers(self, settings)
+        };
+        sizes.into_iter().flat_map(staged).filter(fits).collect()
+    }
+
+    /// The tile with `gemm/multiply_mma_ahead.cuh`, if it can have that. It gains nothing beside a held stage, and where there
+    /// is `wgmma`, `mma` has only short main loops.
+    fn reading_ahead(&self, tile: TileConfig, settings: &Settings) -> Option<TileConfig> {
+        let is_plain =
+            self.method == Method::Direct && self.halo.is_none() && self.transforms.iter().all(Option::is_none);
+        let suits = is_plain && settings.gpu.wgmma_rate.is_none() && !tile.holds_stage && tile.steps(self) > 2;
+        Some(TileConfig { reads_ahead: true, ..tile }).filter(|ahead| suits && ahead.fits_registers(self, settings))
+    }
+
     /// Fills a budget of shared memory with stages, for a block that has `own` K tiles.
     fn with_stages(&self, tile: TileConfig, own: usize, budget: usize, settings: &Settings) -> Option<TileConfig> {
         let reserved = if tile.cluster_k() > 1 { tile.partial_bytes() } else { 0 };
-        // Copies through registers land at once, so that a third stage would gain nothing.
-        let is_synchronous = self.computed_width.is_some() || self.has_codes || !settings.gpu.has_async_copy;
+        // What goes through registers lands at once, so that a third stage would gain nothing.
+        let is_synchronous = self.computed_width.is_some() || self.has_codes;
         if let Some(halo) = &self.halo {
             return halo.with_stages(tile, own, budget.checked_sub(reserved)?, is_synchronous);
         }

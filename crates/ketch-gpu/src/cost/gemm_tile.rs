@@ -126,6 +126,10 @@ pub struct TileConfig {
     pub multicast: bool,
     /// Whether a warp-specialized kernel finishes part of each tile's epilogue while it multiplies the next.
     pub deferring: bool,
+    /// Whether the next stage waits in registers, for want of asynchronous copies.
+    pub holds_stage: bool,
+    /// Whether a warp reads its next fragments before it multiplies the present ones.
+    pub reads_ahead: bool,
 }
 
 /// Split-K has one mbarrier, and a warp-specialized kernel two for each stage.
@@ -269,7 +273,22 @@ impl TileConfig {
             // The second parts of A's fragments.
             (Method::Split, _) => self.m / self.warps_m / 4,
         };
-        self.all_accumulators() + transforms.sum::<usize>() + operands
+        let ahead = if self.reads_ahead { (self.m / self.warps_m + self.n / self.warps_n) / 4 } else { 0 };
+        self.all_accumulators() + transforms.sum::<usize>() + operands + ahead + self.stage_registers(problem)
+    }
+
+    /// What a thread holds of the next stage while it multiplies the present one.
+    pub fn stage_registers(&self, problem: &GemmProblem) -> usize {
+        if !self.holds_stage || (self.steps(problem) == 1 && !problem.k_varies) {
+            return 0;
+        }
+        // A computed chunk has a second operand or wider ones, as a rule. Only whole vectors are held.
+        let a = match problem.computed_width {
+            None => self.stage_k_tiles * self.m * self.row_bytes[0] + self.halo_bytes,
+            Some(4..) => 3 * self.stage_k_tiles * self.m * self.row_bytes[0],
+            Some(_) => 0,
+        };
+        (a + self.stage_k_tiles * self.n * self.row_bytes[1]).div_ceil(4 * self.threads())
     }
 
     /// Whether a thread has room for its accumulators, one set of fragments, and addresses.
@@ -298,7 +317,9 @@ impl TileConfig {
         let compiler = settings.gpu.compiler;
         let suits_compiler =
             self.accumulators() <= compiler.accumulators && computed * self.lanes <= compiler.mask_bits;
-        needed <= settings.gpu.registers_for(self.threads()) && suits_compiler
+        // A held stage needs no addresses of its own.
+        let room = settings.gpu.registers_for(self.threads()) + self.stage_registers(problem).min(1);
+        needed <= room && suits_compiler
     }
 
     /// How many blocks fit a multiprocessor's shared memory and registers.
@@ -371,10 +392,8 @@ impl fmt::Display for TileConfig {
                 format!("{producers} producers, {multicast}{deferring}{}", self.instruction)
             }
         };
-        write!(
-            f,
-            "{instruction} {m}x{n}, warps {warps_m}x{warps_n}x{warps_k}, split-K {split_k}, stages {stages}x{stage_k_tiles}"
-        )
+        write!(f, "{instruction} {m}x{n}, warps {warps_m}x{warps_n}x{warps_k}, split-K {split_k}")?;
+        write!(f, ", stages {stages}x{stage_k_tiles}{}", if self.reads_ahead { ", reading ahead" } else { "" })
     }
 }
 

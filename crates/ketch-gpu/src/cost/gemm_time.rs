@@ -31,11 +31,9 @@ struct Load {
 impl GemmProblem {
     /// The tile expected to be quickest, then promising ones of other kinds, each with its microseconds.
     pub fn best_tiles(&self, settings: &Settings, count: usize) -> Vec<(TileConfig, f64)> {
-        let mut tiles: Vec<_> = self
-            .tiles(settings)
-            .into_iter()
-            .map(|tile| (tile, self.microseconds(&tile, settings, &GemmCosts::FITTED)))
-            .collect();
+        let costs = GemmCosts::of(&settings.gpu);
+        let mut tiles: Vec<_> =
+            self.tiles(settings).into_iter().map(|tile| (tile, self.microseconds(&tile, settings, &costs))).collect();
         tiles.sort_by(|a, b| a.1.total_cmp(&b.1));
         let mut seen = HashMap::new();
         let appeal = |(tile, microseconds): (TileConfig, f64)| {
@@ -67,7 +65,7 @@ impl GemmProblem {
         let load = Load { blocks, at_once: blocks.min(room), waves: (blocks / room).ceil() };
         let body = overlapping(&[
             self.supplying(tile, settings, costs),
-            self.loading(tile, &load, costs),
+            self.loading(tile, &load, settings, costs),
             self.multiplying(tile, &load, settings, costs),
             self.waiting(tile, &load, settings, costs),
         ]);
@@ -78,8 +76,10 @@ impl GemmProblem {
         let ends = self.storing(tile, &load, settings, costs)
             + load.waves * exchanging(tile, &load, costs)
             + starts * start
-            + self.filling(tile, &load, costs);
-        let is_crowded = room < 2.0 * blocks && 2 * tile.blocks(self) > settings.multiprocessors();
+            + self.filling(tile, &load, settings, costs)
+            + self.storing_stages(tile, &load, costs);
+        let is_crowded =
+            settings.gpu.has_pdl && room < 2.0 * blocks && 2 * tile.blocks(self) > settings.multiprocessors();
         let delays =
             self.awaiting_weights(tile, &load, settings, costs) + if is_crowded { costs.crowding } else { 0.0 };
         costs.launch_microseconds + settings.microseconds(body + ends + delays)
@@ -90,8 +90,9 @@ impl GemmProblem {
     }
 
     /// The K tiles of weights that a block asks for before its wait.
-    fn early_k_tiles(&self, tile: &TileConfig) -> f64 {
-        if self.has_weights { self.k_tiles(tile).min((tile.stages * tile.stage_k_tiles) as f64) } else { 0.0 }
+    fn early_k_tiles(&self, tile: &TileConfig, settings: &Settings) -> f64 {
+        let is_early = self.has_weights && settings.gpu.has_pdl;
+        if is_early { self.k_tiles(tile).min((tile.stages * tile.stage_k_tiles) as f64) } else { 0.0 }
     }
 
     /// The share of the K tiles that is loaded and multiplied.
@@ -114,7 +115,7 @@ impl GemmProblem {
     }
 
     /// Moving operands into shared memory.
-    fn loading(&self, tile: &TileConfig, load: &Load, costs: &GemmCosts) -> f64 {
+    fn loading(&self, tile: &TileConfig, load: &Load, settings: &Settings, costs: &GemmCosts) -> f64 {
         // Where each thread has one row and the loop is unrolled, its taps' offsets are constants.
         let has_constant_taps = !self.has_window || self.k_tiles <= MOST_UNROLLED_COMPUTED;
         let row = match self.computed_width {
@@ -133,16 +134,23 @@ impl GemmProblem {
             () if tile.producers > 0 && self.has_weights => costs.bulk_column,
             () => costs.copied_column,
         };
-        let (k_tiles, early) = (load.blocks * self.k_tiles(tile), load.at_once * self.early_k_tiles(tile));
+        let (k_tiles, early) = (load.blocks * self.k_tiles(tile), load.at_once * self.early_k_tiles(tile, settings));
         let b_width = widths(tile)[1] * self.filled_share();
-        k_tiles * self.rows_of_a(tile, tile.m) * row + (k_tiles - early) * tile.n as f64 * column * b_width
+        let all = k_tiles * self.rows_of_a(tile, tile.m) * row + (k_tiles - early) * tile.n as f64 * column * b_width;
+        all * if tile.holds_stage { costs.held_row_time } else { 1.0 }
+    }
+
+    /// A block that holds its one stage in registers stops to store it, and only its neighbours can hide that.
+    fn storing_stages(&self, tile: &TileConfig, load: &Load, costs: &GemmCosts) -> f64 {
+        let rows = (tile.steps(self) * tile.stage_bytes() / K_TILE_ROW_BYTES) as f64;
+        if tile.holds_stage && tile.stages == 1 { load.waves * rows * costs.one_stage_row } else { 0.0 }
     }
 
     /// A halo's block multiplies nothing until its first stage is in, and only its neighbours can hide that.
-    fn filling(&self, tile: &TileConfig, load: &Load, costs: &GemmCosts) -> f64 {
+    fn filling(&self, tile: &TileConfig, load: &Load, settings: &Settings, costs: &GemmCosts) -> f64 {
         self.halo.map_or(0.0, |halo| {
             let chunks = (halo.positions * halo.chunks).div_ceil(tile.consumers()) as f64;
-            let exposed = self.loading(tile, load, costs) / (tile.steps(self) as f64 * load.at_once);
+            let exposed = self.loading(tile, load, settings, costs) / (tile.steps(self) as f64 * load.at_once);
             let start = if self.computed_width.is_some() { costs.halo_computed_start } else { costs.halo_start };
             load.waves * (start + costs.halo_address * chunks) + costs.halo_exposed_share * exposed
         })
@@ -154,7 +162,12 @@ impl GemmProblem {
         let unplaced = (wanted - tile.blocks_per_multiprocessor(self, settings) as f64).clamp(0.0, load.at_once);
         let sharers = self.halo.map_or(self.m.div_ceil(tile.m), |halo| halo.patches);
         let column = costs.queued_column + costs.queued_own_column / sharers.max(1) as f64;
-        unplaced * self.early_k_tiles(tile) * tile.n as f64 * fetched_share(tile) * self.filled_share() * column
+        unplaced
+            * self.early_k_tiles(tile, settings)
+            * tile.n as f64
+            * fetched_share(tile)
+            * self.filled_share()
+            * column
     }
 
     /// The matrix units, or their reads of shared memory.
@@ -166,7 +179,7 @@ impl GemmProblem {
             }
             Instruction::Mma => {
                 let is_widened = self.is_fp8 && !settings.mma().has_fp8;
-                (tile.warps_m as f64, settings.mma().f16_rate / if is_widened { 2.0 } else { 1.0 })
+                (tile.warps_m as f64, settings.mma().f16_rate / costs.mma_time / if is_widened { 2.0 } else { 1.0 })
             }
             // It reads B again for each product.
             Instruction::Wgmma => {
@@ -229,20 +242,32 @@ impl GemmProblem {
         };
         let barrier =
             if is_specialized { costs.ring_barrier } else { self.halo.map_or(costs.barrier, |_| costs.halo_barrier) };
-        let latency = if is_resident { 0.0 } else { costs.latency / (tile.stages - 1) as f64 };
-        let copies = self.k_tiles(tile) * 8.0 / tile.loading_threads() as f64 * (a + b);
-        let products = (tile.accumulators() / tile.warps_k) as f64
+        let barrier = barrier * if tile.reads_ahead { costs.ahead_barrier_share } else { 1.0 }
+            + if tile.holds_stage && tile.stages == 1 { costs.held_barrier } else { 0.0 };
+        let steps = tile.steps(self) as f64;
+        let (latency, copy_time) = match () {
+            () if tile.holds_stage => ((steps - 1.0) * costs.held_latency, costs.held_copy_time),
+            () if is_resident => (0.0, 1.0),
+            () => (steps * costs.latency / (tile.stages - 1) as f64, 1.0),
+        };
+        let copies = self.k_tiles(tile) * 8.0 / tile.loading_threads() as f64 * (a + b) * copy_time;
+        // A warp has a quarter of its multiprocessor.
+        let products = (tile.accumulators() / tile.warps_k * FLOATS_IN_K_TILE * 4 * tile.lanes) as f64
             * match tile.instruction {
-                // A warp has a quarter of its multiprocessor.
-                Instruction::Fma => (FLOATS_IN_K_TILE * 4 * tile.lanes) as f64 / settings.gpu.fma_rate,
-                Instruction::Mma => costs.mma_step * self.products(),
+                Instruction::Fma => 1.0 / settings.gpu.fma_rate,
+                Instruction::Mma => costs.mma_issue_time * 2.0 * self.products() / settings.mma().f16_rate,
                 Instruction::Wgmma => 0.0,
             };
+        let waits_for_fragments = tile.instruction == Instruction::Mma && !tile.reads_ahead;
+        let products =
+            products + if waits_for_fragments { costs.fragment_wait * 4.0 / tile.warps_k as f64 } else { 0.0 };
         let reads_halo = self.halo.is_some() && tile.instruction == Instruction::Wgmma;
         let fragments = if reads_halo { (tile.m / tile.warps_m / 4) as f64 / tile.warps_k as f64 } else { 0.0 };
         let products = (products + costs.halo_fragment * fragments) * self.filled_share()
             + costs.thread_transform * self.transform_instructions(tile);
-        load.waves * (copies + self.k_tiles(tile) * products + tile.steps(self) as f64 * (barrier + latency))
+        let (products, exposure) = (self.k_tiles(tile) * products, costs.latency_exposure.min(1.0));
+        let both = exposure * (products + latency) + (1.0 - exposure) * overlapping(&[products, latency]);
+        load.waves * (copies + steps * barrier + both)
     }
 
     /// The epilogue, bound by the whole multiprocessor or by one thread.

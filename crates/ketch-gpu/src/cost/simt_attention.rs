@@ -2,8 +2,13 @@
 
 use std::fmt;
 
+use ketch_ir::{DType, Graph, Value};
+
 use crate::settings::Settings;
 
+/// The matrix units take sixteen queries at a time, and their operands only as aligned 16-bit floats.
+const FEW_QUERIES: i64 = 4;
+const LARGEST_HEAD: i64 = 256;
 /// Keys that a team loads together.
 pub const AT_ONCE: usize = 4;
 /// A lane's elements of a key or a value.
@@ -22,6 +27,17 @@ const START: f64 = 2000.0;
 /// For each part of a query's results that is joined to the others, and for doing that across a cluster.
 const JOIN: f64 = 20.0;
 const CLUSTER_JOIN: f64 = 700.0;
+
+/// Whether the kernel can compute attention with these operands.
+pub fn takes_heads(graph: &Graph, inputs: &[Value]) -> bool {
+    let fits = |operand: usize| graph.shape(inputs[operand])[3].as_fixed().is_some_and(|size| size <= LARGEST_HEAD);
+    graph.dtype(inputs[0]) != DType::F64 && fits(0) && fits(2)
+}
+
+/// Whether it can, and there are so few queries that no other kernel is worth asking about.
+pub fn takes_few_queries(graph: &Graph, inputs: &[Value]) -> bool {
+    takes_heads(graph, inputs) && graph.shape(inputs[0])[2].as_fixed().is_some_and(|queries| queries <= FEW_QUERIES)
+}
 
 pub struct Sizes {
     pub heads: usize,
@@ -51,7 +67,7 @@ impl Sizes {
         teams.dedup();
         // A tile that is larger than it needs to be only wastes work.
         let is_even = |tile: &usize| self.queries.div_ceil(self.queries.div_ceil(*tile)) == *tile;
-        let splits = if gpu.has_clusters { &[1, 2, 4, 8][..] } else { &[1] };
+        let splits = if gpu.has_clusters { &[1, 2, 4, 6, 8][..] } else { &[1] };
         let mut shares = Vec::new();
         for (tile, &team) in (1..=self.queries.min(MOST_QUERIES))
             .filter(is_even)
@@ -68,10 +84,11 @@ impl Sizes {
         if shares.is_empty() { vec![Share { tile: 1, split: 1, threads: 64, team: teams[0] }] } else { shares }
     }
 
-    /// Each warp's partial results, each block's, and an mbarrier.
+    /// Each warp's partial results and each block's, the queries with any new key and value, and an mbarrier.
     pub fn shared_bytes(&self, share: &Share, settings: &Settings) -> usize {
         let parts = share.threads / settings.gpu.lanes + share.split;
-        4 * parts * share.tile * (self.value_size.next_multiple_of(4) + 4) + 8
+        let staged = ((share.tile + 2) * self.head_size).next_multiple_of(2);
+        4 * (parts * share.tile * (self.value_size.next_multiple_of(4) + 4) + staged) + 8
     }
 
     fn lane_elements(&self, share: &Share) -> usize {

@@ -53,6 +53,18 @@ impl<'g> Fused<'_, '_, 'g> {
         self.is_transform = true;
     }
 
+    /// Has these elements stand for a value's at `at`, and gives them as its readers would see them.
+    pub fn assume(&mut self, value: Value, at: &[Index], elements: Expr) -> Expr {
+        let expr = self.rounded(value, elements);
+        self.known.insert((value, at.to_vec(), Vec::new()), expr.clone());
+        expr
+    }
+
+    /// An index as a number.
+    pub fn position(&mut self, index: Index, dtype: DType) -> Expr {
+        self.named(Expr::new(ExprKind::Position(index), dtype))
+    }
+
     /// The value's element at `at`. No memory is touched unless the conditions hold.
     pub fn value(&mut self, value: Value, at: &[Index], conditions: &[Within]) -> Expr {
         let (key, dtype) = ((value, at.to_vec(), conditions.to_vec()), self.memory().graph.dtype(value));
@@ -96,7 +108,7 @@ impl<'g> Fused<'_, '_, 'g> {
                 let location = self.kernel.constant(value, tensor, at, stored);
                 self.load(&location, dtype, conditions)
             }
-            Op::Iota => self.named(Expr::new(ExprKind::Position(at[0].clone()), dtype)),
+            Op::Iota => self.position(at[0].clone(), dtype),
             Op::Size(size) => Expr::new(ExprKind::Size(size.clone()), dtype),
             Op::Concat(_) | Op::Pad { mode: PadMode::Constant, .. } => {
                 let fill = matches!(node.op, Op::Pad { .. }).then(|| self.value(node.inputs[1], &[], conditions));

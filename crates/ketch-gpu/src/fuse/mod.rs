@@ -5,6 +5,7 @@
 //! each kernel that needs one of its elements computes it on the spot, unless that would cost too much.
 
 mod bounds;
+pub mod caches;
 mod concat;
 mod epilogue;
 pub mod folded_norms;
@@ -23,6 +24,7 @@ use std::collections::{HashMap, HashSet};
 
 use ketch_ir::{Dim, Graph, Op, Value};
 
+use self::caches::Caches;
 use self::folded_norms::{FoldedNorms, Folding};
 use self::mlps::Mlps;
 use self::precision::Numerics;
@@ -77,6 +79,8 @@ pub struct Fusion {
     pub folded_norms: FoldedNorms,
     /// The GEMMs that the kernel of the next one does.
     pub mlps: Mlps,
+    /// The KV caches that attention's kernel appends to.
+    pub caches: Caches,
     /// The reductions that their operands' kernels do.
     pub range_ends: RangeEnds,
     /// For each value with a buffer of its own, the root of the last group that reads any of it.
@@ -140,7 +144,9 @@ pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
     if has_own_kernels {
         mlps = Mlps::find(graph, (&uses, &numerics, settings), &mut groups, &mut refusals);
     }
-    let all_owners = |groups: &[Group]| owners_of(groups).into_iter().chain(mlps.owners()).collect();
+    let caches = Caches::find(graph, &uses, &mut groups);
+    let all_owners =
+        |groups: &[Group]| owners_of(groups).into_iter().chain(mlps.owners()).chain(caches.owners()).collect();
     let mut owners = all_owners(&groups);
     let enclosures = concat::enclose(graph, &uses, &owners, &numerics.exactness, &mut refusals);
     let mut folded_norms = FoldedNorms::default();
@@ -177,6 +183,7 @@ pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
         numerics,
         folded_norms,
         mlps,
+        caches,
         range_ends,
         last_readers: HashMap::new(),
         refusals,
@@ -201,9 +208,10 @@ impl Fusion {
         let mut seen: HashSet<_> = group.members().collect();
         let mut pending: Vec<_> = group.members().collect();
         let (mut inlined, mut read) = (Vec::new(), Vec::new());
+        let is_appended = |value| self.caches.of(group.root).iter().flatten().any(|cache| cache.present == value);
         while let Some(value) = pending.pop() {
             for &input in graph[value].inputs.iter().filter(|&&input| seen.insert(input)) {
-                if self.stored[input.index()] {
+                if self.stored[input.index()] && !is_appended(input) {
                     read.push(input);
                 } else {
                     inlined.push(input);

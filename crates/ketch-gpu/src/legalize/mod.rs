@@ -16,6 +16,7 @@ use ketch_ir::{DType, Error, Graph, Node, Op, PadMode, Pool, Reduce, Result, Ten
 use ketch_opt::{Abilities, Rewriter, Rewritten, expand, without_dead_code};
 
 use self::growing_concat::GrowingConcats;
+use crate::cost::simt_attention::takes_few_queries;
 use crate::emit::identity;
 use crate::gemm_shape::GemmShape;
 use crate::index::tables;
@@ -23,7 +24,13 @@ use crate::settings::{Libraries, Settings};
 
 fn abilities(settings: &Settings) -> Abilities {
     let multiplies = fp8::multiplied_types(settings);
-    Abilities { unpacking: UnpackBy::Shifts, moves_zero_points: true, quantizes_bytes: true, multiplies }
+    Abilities {
+        unpacking: UnpackBy::Shifts,
+        moves_zero_points: true,
+        quantizes_bytes: true,
+        multiplies,
+        skips_masked_keys: takes_few_queries,
+    }
 }
 
 /// The result has no dead nodes, and only a constant is empty, and only a user's operator reads an empty value.

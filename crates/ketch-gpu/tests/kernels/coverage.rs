@@ -9,8 +9,9 @@ use ketch_gpu::{Precision, lower_with_alternatives};
 use ketch_ir::{DType, Tensor};
 use ketch_testing::{Case, recurrent_layers};
 
+use crate::caches::caches;
 use crate::codes::packed_product;
-use crate::decoding::{caches, plain_attentions};
+use crate::decoding::plain_attentions;
 use crate::float32::{ATTENTION, DOUBLES, PRODUCT, SPLIT_TOLERANCE};
 use crate::folded_norms::post_norm_block;
 use crate::fp8::fp8_layers;
@@ -79,16 +80,20 @@ fn every_kernel_file_is_run_and_gives_right_results() {
     let narrowed =
         narrowed.into_iter().chain([windowed_attention(), post_norm_block(), tall_mlp()]).chain(halo_layers().take(1));
     let named = narrowed.map(|case| (case, Precision::F16)).chain([(packed_product(2), Precision::F32)]);
-    for (case, precision) in cases().map(in_its_precision).chain(named) {
+    let on_hopper = cases().map(in_its_precision).chain(named).map(|(case, precision)| (&device, case, precision));
+    let [turing, ampere] = ["sm_75", "sm_86"].map(|arch| Device::sim(Simulation::of(arch.parse().unwrap())));
+    let on_older = [(&turing, 3), (&turing, 6), (&ampere, 3)];
+    let on_older = on_older.map(|(device, index)| (device, layer(LAYERS[index]), Precision::F16));
+    for (device, case, precision) in on_hopper.chain(on_older) {
         let choices =
-            lower_with_alternatives(&optimized(&case.graph), &settings(&device, precision), usize::MAX / 2).unwrap();
+            lower_with_alternatives(&optimized(&case.graph), &settings(device, precision), usize::MAX / 2).unwrap();
         for pick in 0..=choices.alternatives.iter().map(Vec::len).max().unwrap() {
             let (steps, before) = (choices.alternatives.len(), unused.len());
             for launch in (0..steps).filter_map(|step| choices.candidate(step, pick).launch()) {
                 unused.retain(|(_, text)| !is_part_of(text, &launch.kernel.source));
             }
             if unused.len() < before {
-                case.check(|case| run_plan(&device, choices.clone().picked(&vec![pick; steps]), &case.inputs));
+                case.check(|case| run_plan(device, choices.clone().picked(&vec![pick; steps]), &case.inputs));
             }
         }
     }

@@ -1,20 +1,17 @@
 //! One step of a language model: a vector times packed weights, and a few queries over a long cache.
 
-use ketch_device::{Device, MemoryKind};
-use ketch_gpu::exec::{DeviceSlice, Options, Program};
+use ketch_device::Device;
 use ketch_gpu::{Precision, lower, lower_with_alternatives};
 use ketch_ir::{DType, Tensor};
 use ketch_testing::{Case, random_tensor};
 
-use crate::{entries, run, run_plan, settings, storage};
+use crate::{entries, run_plan, settings, storage};
 
 on_every_device!(
     a_gated_layer_is_one_kernel,
     a_few_sequences_share_both_products,
     a_prompt_leaves_weights_packed,
-    attention_is_one_kernel,
-    a_growing_cache_takes_one_kernel,
-    caches_change_in_place
+    attention_is_one_kernel
 );
 
 /// `%name` is `[96,88]`, from two codes in each byte and a scale for each block of rows.
@@ -128,81 +125,6 @@ fn attention_is_one_kernel(device: &Device) {
         let count = 1 + choices.alternatives[0].len();
         for pick in (0..count).step_by(count.div_ceil(3)) {
             case.check(|case| run_plan(device, choices.clone().picked(&[pick]), &case.inputs));
-        }
-    }
-}
-
-fn a_growing_cache_takes_one_kernel(device: &Device) {
-    let mut case = Case::from_text(
-        r#"dim n = 20
-           %past = input "past" : f32[2,3,n,8]
-           %step = input "step" : f32[2,3,1,8]
-           %at = input "at" : i64[2,1,1,1]
-           %zero = constant [0] : f32[]
-           %room = pad %past, %zero before=[0,0,0,0] mode=constant : f32[2,3,n+1,8]
-           %y = scatter %room, %step, %at sources=[axis0,axis1,index0,axis3] combine=replace : f32[2,3,n+1,8]
-           output "y" = %y"#,
-    );
-    assert_eq!(entries(&lower(&case.graph, &settings(device, Precision::F32)).unwrap()), ["kv_append"]);
-    case.inputs[2] = Tensor::new(&[2, 1, 1, 1], &[-1i64, 7]).unwrap();
-    case.expected = ketch_cpu::reference::run(&case.graph, &case.inputs).unwrap();
-    case.check(|case| run(device, &case.graph, case, Precision::F32));
-    case.inputs[2] = Tensor::new(&[2, 1, 1, 1], &[0i64, 21]).unwrap();
-    assert!(run(device, &case.graph, &case, Precision::F32).unwrap_err().to_string().contains("out of range"));
-}
-
-/// Two caches that each take `steps` new steps.
-pub fn caches(steps: usize) -> Case {
-    let cache = |name: &str| {
-        format!(
-            r#"%{name} = input "{name}" : f32[2,3,1500,64]
-               %{name}1 = input "new {name}" : f32[2,3,{steps},64]
-               %{name}2 = scatter %{name}, %{name}1, %at sources=[axis0,axis1,index0,axis3] combine=replace : f32[2,3,1500,64]
-            "#
-        )
-    };
-    let (keys, values) = (cache("k"), cache("v"));
-    Case::from_text(&format!(
-        r#"%first = input "first" : i64[2,1,1,1]
-           %firsts = broadcast %first : i64[2,1,{steps},1]
-           %i = iota : i64[{steps}]
-           %i4 = reshape %i : i64[1,1,{steps},1]
-           %later = broadcast %i4 : i64[2,1,{steps},1]
-           %at = add %firsts, %later : i64[2,1,{steps},1]
-           {keys}{values}
-           output "keys" = %k2
-           output "values" = %v2"#
-    ))
-}
-
-fn caches_change_in_place(device: &Device) {
-    for (steps, kernels) in [(1, 1), (5, 4)] {
-        let case = caches(steps);
-        let plan = lower(&case.graph, &settings(device, Precision::F32)).unwrap();
-        assert_eq!(plan.steps.len(), kernels);
-        let mut instance = Program::new(device, plan, &Options::default(), &|_, _| ()).unwrap().instance().unwrap();
-        let stream = device.stream().unwrap();
-        // The memories that the outputs go to: 1 and 3 hold the old caches, and 5 and 6 are spare.
-        for outputs in [[1, 3], [1, 6], [5, 6], [3, 1]] {
-            let spare = Tensor::zeros(DType::F32, case.inputs[1].shape()).unwrap();
-            let mapped = |tensor: &Tensor| {
-                let mut memory = device.allocate(MemoryKind::Mapped, tensor.bytes().len()).unwrap();
-                memory.host_mut().unwrap().copy_from_slice(tensor.bytes());
-                memory
-            };
-            let memories: Vec<_> = case.inputs.iter().chain([&spare, &spare]).map(mapped).collect();
-            let slice = |at: usize| DeviceSlice { address: memories[at].address(), bytes: memories[at].bytes() };
-            // SAFETY: the memories outlive the wait.
-            let outcome = unsafe { instance.enqueue_on(&stream, &[0, 1, 2, 3, 4].map(slice), &outputs.map(slice)) };
-            instance.wait().unwrap();
-            if outputs == [3, 1] {
-                assert!(outcome.unwrap_err().to_string().contains("overlap"));
-                continue;
-            }
-            outcome.unwrap();
-            for (at, expected) in outputs.into_iter().zip(&case.expected) {
-                assert!(memories[at].host().unwrap() == expected.bytes(), "{steps} steps into {outputs:?}");
-            }
         }
     }
 }

@@ -14,6 +14,7 @@ macro_rules! on_every_device {
 
 mod accumulators;
 mod amd;
+mod caches;
 mod codes;
 mod coverage;
 mod decoding;
@@ -32,6 +33,7 @@ mod long_rows;
 mod masks;
 mod mlps;
 mod nvrtc;
+mod older_cards;
 mod order;
 mod plans;
 mod random;

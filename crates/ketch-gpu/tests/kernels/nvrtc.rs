@@ -10,8 +10,9 @@ use ketch_gpu::{Precision, Settings, lower_with_alternatives};
 use ketch_ir::{DType, Graph};
 use ketch_testing::{Case, Recipe, recurrent_layers};
 
+use crate::caches::{Growth, caches, decoding_step};
 use crate::codes::packed_product;
-use crate::decoding::{caches, gated_layer, gated_layer_in_blocks, plain_attentions};
+use crate::decoding::{gated_layer, gated_layer_in_blocks, plain_attentions};
 use crate::float32::{ATTENTION, DOUBLES, PRODUCT};
 use crate::folded_norms::{convolved_block, post_norm_block};
 use crate::fp8::fp8_layers;
@@ -48,7 +49,7 @@ pub fn every_kind() -> impl Iterator<Item = Graph> {
         .chain(fp8_layers())
         .chain([measured_product()])
         .chain(scored_attentions())
-        .chain([swiglu(), tall_mlp(), convolved_block(96)]);
+        .chain([swiglu(), tall_mlp(), convolved_block(96), decoding_step("f16", Growth::Padded, [64, 64], "")]);
     let cases = LAYERS
         .iter()
         .chain(TRANSFORMED_A)

@@ -13,8 +13,7 @@ use ketch_ir::{Graph, Op, Result, UnpackBy, Value};
 use ketch_opt::Abilities;
 use ketch_testing::Case;
 
-const GPU: Abilities =
-    Abilities { unpacking: UnpackBy::Shifts, moves_zero_points: true, quantizes_bytes: false, multiplies: &[] };
+const GPU: Abilities = Abilities { unpacking: UnpackBy::Shifts, moves_zero_points: true, ..Abilities::CPU };
 
 /// A constant with as many magnitudes as trained weights have, from 0.01 to 2.
 fn trained(count: usize) -> String {

@@ -80,7 +80,11 @@ impl MainLoopConfig {
             consumer_registers,
             element: Type::Stored(half.unwrap_or(if tile.method == Method::Split { DType::Bf16 } else { DType::F32 })),
             planes: tile.planes(),
-            feed: Include(if half.is_some() { "attention/feed_copied.cuh" } else { "attention/feed_computed.cuh" }),
+            feed: Include(match half {
+                Some(_) if tile.holds_step => "attention/feed_held.cuh",
+                Some(_) => "attention/feed_copied.cuh",
+                None => "attention/feed_computed.cuh",
+            }),
             weigh: Include(match sizes.activation {
                 Some(_) => "mlp/weigh_by_activation.cuh",
                 None => "attention/weigh_by_softmax.cuh",

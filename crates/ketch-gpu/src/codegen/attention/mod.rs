@@ -1,6 +1,7 @@
 //! Attention in one kernel, on tensor cores or without them.
 
 pub mod flash;
+mod kv_cache;
 pub mod main_loop;
 mod prepare;
 pub mod simt;

@@ -1,23 +1,21 @@
 //! Attention for few queries or little work, in ordinary arithmetic, which runs `attention/simt.cu`.
 
-use ketch_ir::{DType, Dim, Graph, Scoring, Value};
+use ketch_ir::{Dim, Graph, Scoring, Value};
 
+use super::kv_cache::{KeysConfig, Rows};
 use super::{COORDINATES, MOST_RECOMPUTED, ScoreConfig, flash};
 use crate::codegen::{Codegen, planned, vector_width};
-use crate::cost::simt_attention::{AT_ONCE, Share, Sizes};
+use crate::cost::simt_attention::{AT_ONCE, Share, Sizes, takes_few_queries, takes_heads};
 use crate::emit::{Functor, Geometry, kernel_config};
 use crate::fuse::Group;
 use crate::index::Index;
 use crate::plan::{Cost, Step};
 use crate::settings::Settings;
 
-/// The matrix units take sixteen queries at a time, and their operands only as aligned 16-bit floats.
-const FEW_QUERIES: i64 = 4;
 /// Up to this many multiply-adds, it is quicker than two GEMMs and a softmax.
 const LITTLE_WORK: usize = 1 << 24;
 /// Flash attention in float32 takes over at a sixteenth of that.
 const TINY_WORK: usize = 1 << 20;
-const LARGEST_HEAD: i64 = 256;
 
 kernel_config! {
     /// For `attention/simt.cu`, which explains the names.
@@ -28,8 +26,7 @@ kernel_config! {
         value_size: usize,
         scores: ScoreConfig,
         query: Functor,
-        key: Functor,
-        value: Functor,
+        keys_and_values: KeysConfig,
         bias: Option<Functor>,
         keep: Option<Functor>,
         result: Functor,
@@ -45,15 +42,13 @@ kernel_config! {
 /// Whether this kernel is the one to compute attention with these operands.
 pub fn suits(graph: &Graph, inputs: &[Value], settings: &Settings) -> bool {
     let (q, v) = (graph.shape(inputs[0]), graph.shape(inputs[2]));
-    let fits = |size: &Dim| size.as_fixed().is_some_and(|size| size <= LARGEST_HEAD);
     let work = [(&q[0] * &q[1]).hint() as usize, planned(&q[2]), planned(&v[2]), (&q[3] + &v[3]).hint() as usize];
     let work = work.into_iter().fold(1, usize::saturating_mul);
     let is_quickest = || match work {
         ..=TINY_WORK => !flash::has_16_bit_kernel(graph, inputs, settings),
         _ => work <= LITTLE_WORK && !flash::has_kernel(graph, inputs, settings),
     };
-    let has_few_queries = q[2].as_fixed().is_some_and(|queries| queries <= FEW_QUERIES);
-    graph.dtype(inputs[0]) != DType::F64 && fits(&q[3]) && fits(&v[3]) && (has_few_queries || is_quickest())
+    takes_few_queries(graph, inputs) || (takes_heads(graph, inputs) && is_quickest())
 }
 
 impl Codegen<'_> {
@@ -94,6 +89,7 @@ impl Codegen<'_> {
             let query = [head[0].clone(), head[1].clone() * &sharing + line[0].clone(), line[1].clone()];
             let key = [head[0].clone(), head[1].clone(), Index::coordinate("line", keys)];
             let at = |row: &[Index], size: &Dim, width| [row, &[Index::vector("vector", size, width)]].concat();
+            let keys_and_values = Rows { row: &key, width }.config(&mut kernel, group.root);
             let mut operand = |value: Value, row: &[Index], width| {
                 kernel.fused(width).into_value(&COORDINATES, value, &at(row, &graph.shape(value)[3], width))
             };
@@ -104,8 +100,7 @@ impl Codegen<'_> {
                 value_size,
                 scores: ScoreConfig::new(&node.inputs, scoring),
                 query: operand(node.inputs[0], &query, width),
-                key: operand(node.inputs[1], &key, width),
-                value: operand(node.inputs[2], &key, width),
+                keys_and_values,
                 bias: node.inputs.get(3).map(|&bias| operand(bias, &query, 1)),
                 keep: node.inputs.get(4).map(|&keep| operand(keep, &query, 1)),
                 result: kernel.fused(width).into_result(&COORDINATES, group, at(&query, &shape[3], width)),

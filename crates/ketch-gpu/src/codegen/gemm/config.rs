@@ -105,8 +105,11 @@ kernel_config! {
     /// For `multistage.cu`.
     pub struct MultistageConfig {
         main_loop: MainLoopConfig,
-        /// The header that fills the stages.
+        /// The headers that go through K, and that fill the stages.
+        pipeline: Include,
         load: Include,
+        /// Whether the multiplier is `multiply_mma_ahead.cuh`.
+        reads_ahead: bool,
         halo: Option<Nested<HaloConfig>>,
         /// These two are for `split_k.cuh`.
         workspace: Pointer,

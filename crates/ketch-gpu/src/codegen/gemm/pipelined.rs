@@ -230,7 +230,10 @@ impl Prepared<'_> {
             let (workspace, arrivals) = pointers.unwrap_or((Pointer::null(accumulator), Pointer::null(DType::U32)));
             let load = Include(if gemm.halo.is_some() { "gemm/load_halo.cuh" } else { "gemm/load_k_tiles.cuh" });
             let halo = gemm.halo.as_ref().map(|halo| Nested(halo.config()));
-            let config = MultistageConfig { main_loop, load, halo, workspace, arrivals };
+            let pipeline =
+                Include(if tile.holds_stage { "gemm/pipeline_registers.cuh" } else { "gemm/pipeline_async.cuh" });
+            let reads_ahead = tile.reads_ahead;
+            let config = MultistageConfig { main_loop, pipeline, load, reads_ahead, halo, workspace, arrivals };
             kernel.finish("gemm/multistage.cu", config, geometry, cost)
         };
         let numbers = match problem.method {
@@ -269,6 +272,7 @@ impl Prepared<'_> {
             (Method::Split, _) => ("gemm/multiply_split_mma.cuh", KTileOrder::SplitRows),
             (Method::Direct, Instruction::Wgmma) if tile.flushes => ("gemm/multiply_fp8_wgmma.cuh", KTileOrder::Rows),
             (Method::Direct, Instruction::Wgmma) => ("gemm/multiply_wgmma.cuh", KTileOrder::Rows),
+            (Method::Direct, _) if tile.reads_ahead => ("gemm/multiply_mma_ahead.cuh", KTileOrder::Rows),
             (Method::Direct, _) => ("gemm/multiply_mma.cuh", KTileOrder::Rows),
         };
         let (batch, line) = (Index::coordinate("batch", &gemm.batch), Index::coordinate("line", &gemm.m));
