@@ -4,7 +4,7 @@
 // them. `Query`, `Key`, `Value` and `Result` work in vectors of WIDTH. A score is a `scaled` dot product, plus `Bias`
 // if BIASED; where `Keep` is false, if REPLACES, it is the bias alone. GUARD says what is done to the weights.
 // A cluster of SPLIT blocks takes TILE_QUERIES queries. Each team of TEAM lanes takes some of the keys,
-// AT_ONCE in a step, and keeps an online softmax of its own.
+// AT_ONCE in a step, and keeps an online softmax of its own. It may also append to the keys and values, as `attention/kv_cache.cuh` says.
 //
 // All of a team's lanes multiply each of those keys, but only its OWNERS finish its scores. Each lane has the keys in
 // its own order of slots, its own first, so that lanes can swap partial sums with no choice of registers.

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use ketch_ir::{Graph, Op, Value};
 
 use super::horizontal::appended_axis;
+use super::refusal::{Attempt, Refusals};
 use super::{Group, Uses, is_elementwise};
 use crate::cost::simt_attention::takes_few_queries;
 
@@ -26,57 +27,62 @@ pub struct Cache {
 #[derive(Default)]
 pub struct Caches(HashMap<Value, [Cache; 2]>);
 
+fn gains_a_step(graph: &Graph, value: Value) -> bool {
+    match (&graph[value].op, &graph[value].inputs[..]) {
+        (Op::Concat(STEP_AXIS), &[past, step]) => {
+            matches!(graph[past].op, Op::Input(_)) && graph.shape(step)[STEP_AXIS] == 1
+        }
+        (_, &[_, _, place]) => {
+            appended_axis(graph, value) == Some(STEP_AXIS) && graph.shape(place).last().is_none_or(|size| *size == 1)
+        }
+        _ => false,
+    }
+}
+
 impl Cache {
-    fn of(graph: &Graph, uses: &Uses, operand: Value) -> Option<Self> {
-        let is_present = |&value: &Value| {
-            let node = &graph[value];
-            let gains_a_step = match (&node.op, &node.inputs[..]) {
-                (Op::Concat(STEP_AXIS), &[past, step]) => {
-                    matches!(graph[past].op, Op::Input(_)) && graph.shape(step)[STEP_AXIS] == 1
-                }
-                (_, &[_, _, place]) => {
-                    appended_axis(graph, value) == Some(STEP_AXIS)
-                        && graph.shape(place).last().is_none_or(|size| *size == 1)
-                }
-                _ => false,
-            };
-            gains_a_step && uses.outputs.contains(&value) && uses.users[value.index()].len() == 1
-        };
-        let is_function = is_elementwise(&graph[operand].op) && uses.has_one(operand);
-        let inputs = graph[operand].inputs.iter().copied().filter(|_| is_function);
-        let present = [operand].into_iter().chain(inputs).find(is_present)?;
+    fn of(graph: &Graph, operand: Value) -> Option<Self> {
+        let inputs = graph[operand].inputs.iter().copied().filter(|_| is_elementwise(&graph[operand].op));
+        let present = [operand].into_iter().chain(inputs).find(|&value| gains_a_step(graph, value))?;
         (graph.dtype(present) == graph.dtype(operand)).then_some(Self { present, operand })
     }
 
-    /// Whether both steps go to the same row.
-    fn keeps_pace_with(self, other: Self, graph: &Graph) -> bool {
-        let [own, other] = [self, other].map(|cache| &graph[cache.present]);
-        own.op == other.op && own.inputs.get(2) == other.inputs.get(2)
+    /// Why attention cannot store this cache beside the other, if it cannot. `own` is any group that would store it otherwise.
+    fn fault(self, other: Self, own: Option<&Group>, graph: &Graph, uses: &Uses) -> Option<&'static str> {
+        let Self { present, operand } = self;
+        let [node, other_node] = [present, other.present].map(|value| &graph[value]);
+        if !uses.outputs.contains(&present) {
+            Some("it is not an output")
+        } else if uses.users[present.index()].len() > 1 || (operand != present && !uses.has_one(operand)) {
+            Some("it has other readers")
+        } else if node.op != other_node.op || node.inputs.get(2) != other_node.inputs.get(2) {
+            Some("the keys' step and the values' may go to different rows")
+        } else if own.is_some_and(|group| group.members().any(|member| ![present, other.present].contains(&member))) {
+            Some("its own kernel appends to a third cache")
+        } else {
+            None
+        }
     }
 }
 
 impl Caches {
     /// Takes the groups of their scatters away.
-    pub(super) fn find(graph: &Graph, uses: &Uses, groups: &mut Vec<Group>) -> Self {
-        let anchors: HashMap<_, _> = groups
-            .iter()
-            .flat_map(|group| group.anchors(graph).into_iter().map(move |anchor| (anchor, group)))
-            .collect();
+    pub(super) fn find(graph: &Graph, uses: &Uses, groups: &mut Vec<Group>, refusals: &mut Refusals) -> Self {
+        let of_member: HashMap<_, _> =
+            groups.iter().flat_map(|group| group.members().map(move |member| (member, group))).collect();
         let mut caches = Self::default();
         for (attention, node) in groups.iter().map(|group| (group.root, &graph[group.root])) {
             if !matches!(node.op, Op::Attention { .. }) || !takes_few_queries(graph, &node.inputs) {
                 continue;
             }
-            let [Some(keys), Some(values)] = [1, 2].map(|position| Cache::of(graph, uses, node.inputs[position]))
-            else {
+            let [Some(keys), Some(values)] = [1, 2].map(|position| Cache::of(graph, node.inputs[position])) else {
                 continue;
             };
-            let presents = [keys.present, values.present];
-            let has_no_others = |group: &&Group| group.members().all(|member| presents.contains(&member));
-            if keys.keeps_pace_with(values, graph)
-                && presents.iter().all(|present| anchors.get(present).is_none_or(has_no_others))
-            {
-                caches.0.insert(attention, [keys, values]);
+            let fault = |(cache, other): (Cache, Cache)| {
+                Some((cache.present, cache.fault(other, of_member.get(&cache.present).copied(), graph, uses)?))
+            };
+            match [(keys, values), (values, keys)].into_iter().find_map(fault) {
+                Some((cache, reason)) => refusals.add(cache, Attempt::Appending(attention), reason.to_owned()),
+                None => _ = caches.0.insert(attention, [keys, values]),
             }
         }
         let taken: HashMap<_, _> = caches.owners().collect();

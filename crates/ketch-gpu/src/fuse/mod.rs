@@ -144,7 +144,7 @@ pub fn fuse(graph: &Graph, settings: &Settings) -> Fusion {
     if has_own_kernels {
         mlps = Mlps::find(graph, (&uses, &numerics, settings), &mut groups, &mut refusals);
     }
-    let caches = Caches::find(graph, &uses, &mut groups);
+    let caches = Caches::find(graph, &uses, &mut groups, &mut refusals);
     let all_owners =
         |groups: &[Group]| owners_of(groups).into_iter().chain(mlps.owners()).chain(caches.owners()).collect();
     let mut owners = all_owners(&groups);

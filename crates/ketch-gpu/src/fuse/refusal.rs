@@ -19,6 +19,8 @@ pub enum Attempt {
     Folding,
     /// To compute a GEMM in the kernel of this one, which reads its result.
     Mlp(Value),
+    /// To have this attention's kernel store a KV cache.
+    Appending(Value),
     /// To have the kernel that stores a tensor find an end of its range.
     Measuring,
 }
@@ -53,6 +55,7 @@ impl fmt::Display for Refusal {
             Attempt::InPlace => write!(f, "is not assembled in place"),
             Attempt::Folding => write!(f, "is not folded into GEMMs"),
             Attempt::Mlp(second) => write!(f, "is not one MLP with {second}"),
+            Attempt::Appending(attention) => write!(f, "is not appended to by {attention}"),
             Attempt::Measuring => write!(f, "is not found by its operand's kernel"),
         }?;
         write!(f, ": {}", self.reason)

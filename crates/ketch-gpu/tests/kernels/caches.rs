@@ -3,7 +3,7 @@
 use ketch_device::{Device, MemoryKind};
 use ketch_gpu::exec::{DeviceSlice, Instance, Options, Program};
 use ketch_gpu::plan::Plan;
-use ketch_gpu::{Precision, lower, lower_with_alternatives};
+use ketch_gpu::{Precision, fusion_text, lower, lower_with_alternatives};
 use ketch_ir::Tensor;
 use ketch_testing::{Case, random_tensor};
 
@@ -209,5 +209,7 @@ fn a_cache_with_another_reader_keeps_its_kernel(device: &Device) {
         decoding_step("f32", Growth::None, [8, 8], "%other = neg %k2 : f32[2,2,n,8]\n output \"other\" = %other");
     let plan = lower(&case.graph, &settings(device, Precision::F32)).unwrap();
     assert!(entries(&plan).contains(&"kv_append"));
+    let text = fusion_text(&case.graph, &settings(device, Precision::F32)).unwrap();
+    assert!(text.contains("is not appended to by") && text.contains("it has other readers"), "{text}");
     case.check(|case| run_plan(device, plan, &case.inputs));
 }
