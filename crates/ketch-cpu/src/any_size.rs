@@ -23,6 +23,7 @@ pub struct AnySizeProgram {
 
 impl AnySizeProgram {
     /// Compiles nothing yet.
+    #[allow(clippy::mutable_key_type, reason = "a dimension hashes its expression, never its scope")]
     pub fn new(graph: Graph, weights: Arc<WeightCache>) -> Self {
         let dims = graph.values().flat_map(|value| graph.shape(value).iter().chain(graph[value].op.dims()));
         let varying: HashSet<_> = dims.filter(|dim| dim.as_fixed().is_none()).cloned().collect();

@@ -103,7 +103,8 @@ impl Rows<'_> {
         let new = both(fused, element);
 
         let row_bytes = graph.shape(present)[3].pin() as usize * dtype.bytes();
-        let pieces = kernel.chunks(past, &chunk_at, is_past.as_slice(), dtype).filter(|_| row_bytes % LINE_BYTES == 0);
+        let pieces =
+            kernel.chunks(past, &chunk_at, is_past.as_slice(), dtype).filter(|_| row_bytes.is_multiple_of(LINE_BYTES));
         let location = kernel.memory.locate(present, &at);
         let config = CacheConfig {
             new: Some(new),
