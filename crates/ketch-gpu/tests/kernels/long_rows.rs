@@ -19,8 +19,11 @@ fn one_node(operand: &str, node: &str, result: &str) -> String {
     format!("%x = input \"x\" : {operand}\n%y = {operator} %x {attributes} : {result}\noutput \"y\" = %y")
 }
 
+/// It plans for a large card, since a few blocks fill a small one.
 fn spread_plan(device: &Device, case: &Case) -> Plan {
-    let plan = lower(&case.graph, &settings(device, Precision::F32)).unwrap();
+    let mut settings = settings(device, Precision::F32);
+    settings.gpu.size.multiprocessors = 132;
+    let plan = lower(&case.graph, &settings).unwrap();
     let blocks = plan.steps[0].launch().unwrap().grid.iter().map(|size| size.hint()).product::<i64>();
     assert!(plan.steps.len() > 1 && blocks >= 16, "{plan}");
     plan

@@ -61,7 +61,9 @@ fn check_tiles(device: &Device, case: &Case, precision: Precision, most: usize) 
 fn every_kind_of_tile_is_right(device: &Device) {
     let case = layer(&mlp("210", [72, 328], ""));
     check_tiles(device, &case.clone().stored_as(DType::F16), Precision::F16, usize::MAX);
-    check_tiles(device, &case.stored_as(DType::Bf16), Precision::Bf16, 1);
+    if device.facts().spec.mma.is_some_and(|mma| mma.bf16_rate.is_some()) {
+        check_tiles(device, &case.stored_as(DType::Bf16), Precision::Bf16, 1);
+    }
 }
 
 #[test]
