@@ -6,6 +6,9 @@
 // those LANE_COLUMNS neighbouring columns. The ROW_LANES lanes that share a row lie ROW_LANE_STEP apart, and
 // `lane_part()` numbers them in the order of their columns.
 
+// Whether a product of two elements may become an infinity before it is added. Here each is exact.
+constexpr bool PRODUCTS_OVERFLOW = false;
+
 #if __CUDA_ARCH__ >= 750
 
 // For a loop over the depth, which stays a loop where each product is many instructions.

@@ -6,6 +6,8 @@
 #define AMD_DOT (GFX == 0x906 || GFX == 0x1011 || GFX == 0x1012 || GFX >= 0x1030)
 #define AMD_MAD_MIX (GFX == 0x900 || GFX == 0x902 || GFX == 0x909 || GFX == 0x90c)
 
+constexpr bool PRODUCTS_OVERFLOW = true;
+
 namespace amd {
 
 template <class T, u32 COUNT> struct VectorOf { typedef T Type __attribute__((vector_size(COUNT * sizeof(T)))); };

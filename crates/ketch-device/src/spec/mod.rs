@@ -72,6 +72,8 @@ pub struct Mma {
     pub fp8_type: Option<DType>,
     /// Whether matrix units take those, at twice the rate of float16. If not, they are widened in registers.
     pub has_fp8: bool,
+    /// Whether a product of two elements may become an infinity before it is added. `PRODUCTS_OVERFLOW` is its twin.
+    pub products_overflow: bool,
     /// The registers of each lane that a fragment of A and one of B take.
     pub fragment_registers: [usize; 2],
 }

@@ -60,6 +60,7 @@ fn nvidia(arch: Arch, capability: u32) -> GpuSpec {
         int8_rate,
         fp8_type: Some(DType::F8E4M3Fn),
         has_fp8: capability >= 89,
+        products_overflow: false,
         fragment_registers: [4, 4],
     };
     GpuSpec {
@@ -120,7 +121,16 @@ fn amd(arch: Arch, gfx: u32) -> GpuSpec {
         registers_per_thread: 255,
         shared_bytes_per_block: 64 << 10,
         fma_rate,
-        mma: Some(Mma { has_matrix_units, f16_rate, bf16_rate, int8_rate, fp8_type, has_fp8, fragment_registers }),
+        mma: Some(Mma {
+            has_matrix_units,
+            f16_rate,
+            bf16_rate,
+            int8_rate,
+            fp8_type,
+            has_fp8,
+            products_overflow: true,
+            fragment_registers,
+        }),
         wgmma_rate: None,
         has_async_copy: false,
         has_tma: false,

@@ -18,10 +18,11 @@ template <u32 PITCH> DEVICE auto lines(const Element* rows, u32 first_row, u32 f
     return [=](u32 line, u32 chunk) { return rows + (first_row + line) * PITCH + first + 8 * chunk; };
 }
 
-// Adds the products of each fragment of A with the one for columns 16 j on.
-template <u32 WIDTH> DEVICE void add_products(Rows<WIDTH>& rows, u32 j, const FragmentA (&a)[BLOCKS_DOWN][PLANES], const FragmentB (&b)[PLANES]) {
+// Adds the products of each fragment of A with the one for columns 16 j on. `corrections` may be `rows` itself.
+template <u32 WIDTH>
+DEVICE void add_products(Rows<WIDTH>& rows, Rows<WIDTH>& corrections, u32 j, const FragmentA (&a)[BLOCKS_DOWN][PLANES], const FragmentB (&b)[PLANES]) {
     UNROLL for (u32 product = 0; product < PRODUCTS; product++) EACH(BLOCKS_DOWN) {
-        LaneAccumulators<float>* blocks = rows.blocks[e] + 2 * j;
+        LaneAccumulators<float>* blocks = (product == 0 ? rows : corrections).blocks[e] + 2 * j;
         multiply_fragments(Element{}, Element{}, blocks[0], blocks[1], a[e][part_of_a(product)], b[part_of_b(product)]);
     }
 }
@@ -38,14 +39,17 @@ struct Attender {
 
     DEVICE void score(Scores& scores, const Element* keys, bool is_first_step) {
         if (HOLDS_QUERIES && is_first_step) UNROLL for (u32 i = 0; i < BLOCKS_DOWN; i++) EACH(PADDED_KEY_SIZE / 16) load_queries(e, i);
+        Scores corrections;
         UNROLL for (u32 k = 0; k < PADDED_KEY_SIZE / 16; k++) {
             if (!HOLDS_QUERIES) EACH(BLOCKS_DOWN) load_queries(k, e);
             UNROLL for (u32 j = 0; j < WARP_KEYS / 16; j++) {
                 FragmentB b[PLANES];
                 EACH(PLANES) load_fragment(b[e], lines<KEY_PITCH>(keys + first_key * KEY_PITCH, e * STEP_KEYS + 16 * j, 16 * k));
-                add_products(scores, j, held[k], b);
+                add_products(scores, CORRECTS_SCORES_APART ? corrections : scores, j, held[k], b);
             }
         }
+        if constexpr (CORRECTS_SCORES_APART)
+            UNROLL for (u32 row = 0; row < OWN_ROWS; row++) EACH(Scores::COUNT) correct(scores.at(row, e), corrections.at(row, e));
     }
 
     DEVICE void add_values(Sums& sums, const Scores& weights, const Element* values) const {
@@ -55,7 +59,7 @@ struct Attender {
             UNROLL for (u32 j = 0; j < PADDED_VALUE_SIZE / 16; j++) {
                 FragmentB b[PLANES];
                 EACH(PLANES) load_fragment_transposed(b[e], lines<VALUE_PITCH>(values + first_key * VALUE_PITCH, e * STEP_KEYS + 16 * k, 16 * j));
-                add_products(sums, j, a, b);
+                add_products(sums, sums, j, a, b);
             }
         }
     }

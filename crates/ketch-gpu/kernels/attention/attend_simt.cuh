@@ -25,7 +25,7 @@ typedef Rows<WARP_KEYS, 2> Scores;
 typedef Rows<PADDED_VALUE_SIZE, 4> Sums;
 
 template <u32 LINES, u32 PITCH> DEVICE u32 chunk_position(u32 row, u32 k) { return row * PITCH + 8 * k; }
-DEVICE void deposit_chunk(float* to, u32, const float (&values)[8]) { store_pack<4>(to, values); }
+DEVICE void deposit_chunk(float* to, u32, const float (&values)[8], bool) { store_pack<4>(to, values); }
 DEVICE void fence_shared_for_mma() {}
 
 struct Attender {

@@ -24,7 +24,7 @@ template <class Operand, u32 LINES, u32 SIZE, u32 PITCH> struct Chunks {
         }
     }
 
-    DEVICE void deposit(const Arguments& args, Element* to, Offset first, Offset lines) {
+    DEVICE void deposit(const Arguments& args, Element* to, Offset first, Offset lines, bool is_for_scores) {
         UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
             if ((turn + 1) * THREADS > LINES * ACROSS && row(turn) >= LINES) break;
             const bool has_line = lines % LINES == 0 || first + row(turn) < lines;
@@ -34,7 +34,7 @@ template <class Operand, u32 LINES, u32 SIZE, u32 PITCH> struct Chunks {
                 vectors[turn][vector].evaluate(args, values);
                 EACH(WIDTH) elements[vector * WIDTH + e] = has_line && has_vector(turn, vector) ? values[e] : 0;
             }
-            deposit_chunk(to + chunk_position<LINES, PITCH>(row(turn), chunk(turn)), LINES * PITCH, elements);
+            deposit_chunk(to + chunk_position<LINES, PITCH>(row(turn), chunk(turn)), LINES * PITCH, elements, is_for_scores);
         }
     }
 };
@@ -47,7 +47,7 @@ struct Feeder {
         Chunks<Query, TILE_QUERIES, KEY_SIZE, KEY_PITCH> queries;
         queries.fetch(args, place.head, place.first_query, args.queries);
         load(args, place.head, step, 0);
-        queries.deposit(args, block_queries(), place.first_query, args.queries);
+        queries.deposit(args, block_queries(), place.first_query, args.queries, true);
     }
 
     DEVICE void load(const Arguments& args, Offset head, Offset step, u32) {
@@ -58,8 +58,8 @@ struct Feeder {
     DEVICE void land(const Arguments& args, Offset step, u32 turn) {
         // A single stage is free once every warp is done with the step before.
         if (STAGES == 1 && turn > 0) sync_block();
-        keys.deposit(args, step_keys(turn), step * STEP_KEYS, args.keys);
-        values.deposit(args, step_values(turn), step * STEP_KEYS, args.keys);
+        keys.deposit(args, step_keys(turn), step * STEP_KEYS, args.keys, true);
+        values.deposit(args, step_values(turn), step * STEP_KEYS, args.keys, false);
     }
 
     static DEVICE void read_value(const Arguments& args, Offset head, Offset key, u32 vector, float (&value)[WIDTH]) {

@@ -8,6 +8,8 @@ constexpr u32 BLOCKS_DOWN = WARP_QUERIES / 16, OWN_ROWS = BLOCKS_DOWN * LANE_ROW
 constexpr u32 ROW_PARTS = ROW_LANES, ROW_PART_STEP = ROW_LANE_STEP;
 // Split float32 has a plane of shared memory for each of an operand's parts.
 constexpr u32 PRODUCTS = PLANES == 2 ? SPLIT_PRODUCTS : 1;
+// As `split.cuh` describes. Products with values cannot overflow, since no weight is above one.
+constexpr bool CORRECTS_SCORES_APART = PLANES == 2 && PRODUCTS_OVERFLOW;
 
 static_assert(IS_HALF<Element> && (PLANES == 1 || PLANES == 2), "tensor cores take 16-bit floats");
 
@@ -41,8 +43,8 @@ DEVICE void narrow_weights(FragmentA (&to)[PLANES], const Scores& weights, u32 b
 }
 
 // Puts eight floats at `to` in each of the planes, which lie `apart`.
-DEVICE void deposit_chunk(Element* to, u32 apart, const float (&values)[8]) {
+DEVICE void deposit_chunk(Element* to, u32 apart, const float (&values)[8], bool is_for_scores) {
     Pack<Element, 8> high, low;
-    EACH(4) split_pair(high.words[e], low.words[e], values[2 * e], values[2 * e + 1]);
+    EACH(4) split_pair(high.words[e], low.words[e], values[2 * e], values[2 * e + 1], is_for_scores && CORRECTS_SCORES_APART);
     high.store<8>(to), low.store<8>(to + apart);
 }

@@ -40,7 +40,7 @@ struct Multiplier : SplitSums {
             EACH(2) b_reader.read(b[e], at, k_tile, turn + e, j);
             if constexpr (B::SUPPLY != Supply::Packed) split_fragments(b);
             EACH(SPLIT_PRODUCTS) UNROLL for (u32 i = 0; i < WARP_M / 16; i++) {
-                LaneAccumulators<float>* blocks = target().blocks[i] + 2 * j;
+                LaneAccumulators<float>* blocks = target(e).blocks[i] + 2 * j;
                 multiply_fragments(bf16{}, bf16{}, blocks[0], blocks[1], a[i][part_of_a(e)], b[part_of_b(e)]);
             }
         }

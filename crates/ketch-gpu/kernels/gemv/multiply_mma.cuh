@@ -21,7 +21,7 @@ struct Multiplier {
             const float first = values[2 * e], second = values[2 * e + 1];
             if constexpr (SPLITS) {
                 const u32 high = parts[0].words[e] = narrow_pair_bf16_finite(first, second);
-                split_pair(parts[PARTS / 2].words[e], parts[PARTS - 1].words[e], first - float_of(high << 16), second - float_of(high & 0xffff0000));
+                split_pair(parts[PARTS / 2].words[e], parts[PARTS - 1].words[e], first - float_of(high << 16), second - float_of(high & 0xffff0000), false);
             } else {
                 parts[0].words[e] = narrow_pair(Element{}, first, second);
             }

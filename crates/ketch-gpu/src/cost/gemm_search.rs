@@ -251,7 +251,7 @@ impl GemmProblem {
                     warps_k,
                     split_k,
                     meets_in_memory: split_k > 1 && !gpu.has_clusters,
-                    flushes: (self.method == Method::Split && is_long)
+                    flushes: (self.method == Method::Split && (is_long || settings.mma().products_overflow))
                         || (self.is_fp8 && instruction == Instruction::Wgmma),
                     stages: 1,
                     stage_k_tiles: 1,

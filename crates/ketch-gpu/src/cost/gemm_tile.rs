@@ -116,7 +116,7 @@ pub struct TileConfig {
     pub split_k: usize,
     /// Whether those meet in memory, and not in a cluster.
     pub meets_in_memory: bool,
-    /// Whether tensor cores sum into a second set of accumulators, which is flushed into the first.
+    /// Whether tensor cores sum into a second set of accumulators, which is flushed into the first. See `split_sums.cuh`.
     pub flushes: bool,
     pub stages: usize,
     pub stage_k_tiles: usize,

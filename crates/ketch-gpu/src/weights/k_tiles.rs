@@ -38,7 +38,10 @@ pub enum KTileOrder {
     /// The same with the columns in order, so that each small group of a convolution has whole blocks of accumulators.
     RowsInOrder,
     /// As `Rows`, for float32 that is split. Each 16 floats become their 16 high parts, and then their 16 low ones.
-    SplitRows,
+    SplitRows {
+        /// As in `split.cuh`.
+        corrects_apart: bool,
+    },
     /// A row for each K, with the columns in order.
     Bands,
 }
@@ -55,16 +58,17 @@ fn swizzle(row: usize, tile_k: usize) -> usize {
 }
 
 /// The high and the low part of a float. `split_pair` in `split.cuh` is its twin.
-fn split(value: f32) -> [bf16; 2] {
-    let high = bf16::from_f32(value.clamp(bf16::MIN.to_f32(), bf16::MAX.to_f32()));
+fn split(value: f32, corrects_apart: bool) -> [bf16; 2] {
+    let most = if corrects_apart && value.is_infinite() { f32::INFINITY } else { bf16::MAX.to_f32() };
+    let high = bf16::from_f32(value.clamp(-most, most));
     [high, bf16::from_f32(value - high.to_f32())]
 }
 
 /// A word of each part pairs floats that are eight apart, as `split_fragments` does with A.
-fn split_row(words: &mut [u32], swizzle: usize) {
+fn split_row(words: &mut [u32], swizzle: usize, corrects_apart: bool) {
     for first in (0..words.len()).filter(|k| k % 16 < 8) {
         let places = [first ^ swizzle, (first + 8) ^ swizzle];
-        let [a, b] = places.map(|place| split(f32::from_bits(words[place])));
+        let [a, b] = places.map(|place| split(f32::from_bits(words[place]), corrects_apart));
         for (part, place) in places.into_iter().enumerate() {
             words[place] = u32::from(a[part].to_bits()) | u32::from(b[part].to_bits()) << 16;
         }
@@ -127,7 +131,7 @@ impl WeightMatrix {
                             let band = &mut k_tile[row / BAND * BAND * tile_k + row % BAND..];
                             offsets.iter().for_each(|&(k, offset)| band[k * BAND] = from[offset]);
                         }
-                        KTileOrder::Rows | KTileOrder::RowsInOrder | KTileOrder::SplitRows => {
+                        KTileOrder::Rows | KTileOrder::RowsInOrder | KTileOrder::SplitRows { .. } => {
                             let (elements, swizzle) = (&mut k_tile[row * tile_k..], swizzle(row, tile_k));
                             offsets.iter().for_each(|&(k, offset)| elements[k ^ swizzle] = from[offset]);
                         }
@@ -136,9 +140,9 @@ impl WeightMatrix {
             }
             first += runs * length;
         }
-        if order == KTileOrder::SplitRows {
+        if let KTileOrder::SplitRows { corrects_apart } = order {
             let rows = bytemuck::cast_slice_mut(packed.bytes_mut()).chunks_exact_mut(tile_k);
-            rows.enumerate().for_each(|(row, words)| split_row(words, swizzle(row, tile_k)));
+            rows.enumerate().for_each(|(row, words)| split_row(words, swizzle(row, tile_k), corrects_apart));
         }
         Ok(packed)
     }

@@ -14,6 +14,7 @@ on_every_device!(
     gemms_are_right,
     a_long_sum_does_not_shrink,
     the_whole_range_works,
+    a_score_of_minus_infinity_hides_its_key,
     attention_is_right,
     blocks_with_no_cluster_meet_in_memory,
 );
@@ -169,6 +170,40 @@ fn the_whole_range_works(device: &Device) {
             }
         }
     });
+}
+
+/// One key is infinite, and the scores of another overflow.
+fn a_score_of_minus_infinity_hides_its_key(device: &Device) {
+    let text = r#"%q = input "q" : f32[1,4,70,24]
+        %k = input "k" : f32[1,1,150,24]
+        %v = input "v" : f32[1,1,150,40]
+        %y = attention %q, %k, %v scale=0.7 guard=none : f32[1,4,70,40]
+        output "y" = %y"#;
+    let case = Case::with_inputs(text, |_, ty| {
+        let sizes = ty.shape.hints();
+        let mut tensor = random_tensor(0, DType::F32, &sizes);
+        let rows = tensor.elements_mut::<f32>().unwrap().chunks_mut(sizes[3]);
+        rows.enumerate().for_each(|(number, row)| match (sizes[2], sizes[3], number) {
+            // Its low part is negative.
+            (70, ..) => row[0] = 1002.5,
+            (_, 24, 3) => row[0] = f32::NEG_INFINITY,
+            (_, 24, 100) => row[0] = -3.3e38,
+            (_, 24, _) => row[0] = 0.0,
+            _ => (),
+        });
+        tensor
+    });
+    assert!(case.expected[0].to_f64().unwrap().iter().all(|y| y.is_finite()));
+    check(device, &case, &GEMM_FORMS[..3]);
+}
+
+#[test]
+fn infinities_stay_where_products_overflow() {
+    for arch in ["gfx90a", "gfx942"] {
+        let device = Device::sim(Simulation::of(arch.parse().unwrap()));
+        the_whole_range_works(&device);
+        a_score_of_minus_infinity_hides_its_key(&device);
+    }
 }
 
 fn attention_is_right(device: &Device) {

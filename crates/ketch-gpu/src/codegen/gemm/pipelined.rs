@@ -263,13 +263,15 @@ impl Prepared<'_> {
         };
         let (tile_k, step_k_tiles) = (K_TILE_ROW_BYTES / elements[0].bytes(), tile.split_k * tile.stage_k_tiles);
         let shares_bands = problem.halo.is_some_and(|halo| halo.groups() > 1);
+        let split_rows =
+            KTileOrder::SplitRows { corrects_apart: settings.gpu.mma.is_some_and(|mma| mma.products_overflow) };
         let (multiply, order) = match (problem.method, tile.instruction) {
             _ if shares_bands => ("gemm/multiply_halo_mma.cuh", KTileOrder::RowsInOrder),
             (_, Instruction::Mma) if problem.halo.is_some() => ("gemm/multiply_halo_mma.cuh", KTileOrder::Rows),
             _ if problem.halo.is_some() => ("gemm/multiply_halo_wgmma.cuh", KTileOrder::Rows),
             (Method::Simt, _) => ("gemm/multiply_simt.cuh", KTileOrder::Bands),
-            (Method::Split, Instruction::Wgmma) => ("gemm/multiply_split_wgmma.cuh", KTileOrder::SplitRows),
-            (Method::Split, _) => ("gemm/multiply_split_mma.cuh", KTileOrder::SplitRows),
+            (Method::Split, Instruction::Wgmma) => ("gemm/multiply_split_wgmma.cuh", split_rows),
+            (Method::Split, _) => ("gemm/multiply_split_mma.cuh", split_rows),
             (Method::Direct, Instruction::Wgmma) if tile.flushes => ("gemm/multiply_fp8_wgmma.cuh", KTileOrder::Rows),
             (Method::Direct, Instruction::Wgmma) => ("gemm/multiply_wgmma.cuh", KTileOrder::Rows),
             (Method::Direct, _) if tile.reads_ahead => ("gemm/multiply_mma_ahead.cuh", KTileOrder::Rows),
